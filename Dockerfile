@@ -8,8 +8,8 @@ COPY . .
 RUN cargo build --locked --release
 
 FROM ${TOOLS_IMAGE} AS tools
-RUN apt-get update && apt-get install -y --no-install-recommends e2fsprogs xfsprogs btrfs-progs \
-    lvm2 thin-provisioning-tools kmod
+ARG TOOLS="e2fsprogs xfsprogs btrfs-progs lvm2 thin-provisioning-tools kmod"
+RUN apt-get update && apt-get install -y --no-install-recommends ${TOOLS}
 COPY scripts/make-rootfs.sh /
 COPY --from=build /src/target/release/berth /usr/bin/
 RUN /make-rootfs.sh /rootfs berth && cp -rL --parents /usr/share/doc/*/copyright /rootfs

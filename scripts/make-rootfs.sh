@@ -3,16 +3,31 @@
 # Usage: make-rootfs.sh DIR BERTH
 set -euo pipefail
 root=$1
-mkdir -p "$root"/{usr/bin,etc}
-cp /etc/mke2fs.conf "$root/etc/"
-for name in "$2" mke2fs e2fsck resize2fs dumpe2fs mkfs.xfs xfs_repair xfs_db xfs_logprint mkfs.btrfs btrfs \
-  lvm dmsetup thin_check wipefs modprobe; do
-  program=$(command -v "$name")
-  cp -L "$program" "$root/usr/bin/"
-  ldd "$program" | grep -o '/[^ ]*' | xargs cp -L --parents -t "$root"
-done
-ln -sf mke2fs "$root/usr/bin/mkfs.ext4"
-ln -sf thin_check "$root/usr/bin/thin_dump"
-# LVM runs its helpers by their full paths.
+lacks() {
+  echo "make-rootfs.sh: $1 is not installed, and the image needs it" >&2
+  exit 1
+}
+
+mkdir -p "$root"/{usr/{bin,lib},etc}
+# LVM runs its helpers by their full paths, and modprobe looks in one of the two lib directories.
 ln -sfn bin "$root/usr/sbin"
 ln -sfn usr/bin "$root/sbin"
+ln -sfn usr/lib "$root/lib"
+files=()
+for name in "$2" mke2fs e2fsck resize2fs dumpe2fs mkfs.xfs xfs_repair xfs_db xfs_logprint mkfs.btrfs btrfs \
+  lvm dmsetup thin_check wipefs modprobe; do
+  files+=("$(command -v "$name")") || lacks "$name"
+done
+cp -L "${files[@]}" "$root/usr/bin/"
+cp /etc/mke2fs.conf "$root/etc/"
+ln -sf mke2fs "$root/usr/bin/mkfs.ext4"
+ln -sf thin_check "$root/usr/bin/thin_dump"
+
+# modprobe opens these only when it meets a compressed module, so ldd does not list them.
+for name in liblzma.so.5 libzstd.so.1; do
+  library=$(ldconfig -p | awk -v name=$name '$1 == name && !found++ { print $NF }')
+  [ -n "$library" ] || lacks $name
+  files+=("$library")
+  cp -L --parents "$library" "$root"
+done
+ldd "${files[@]}" | sed -n 's/.*\s\(\/[^ ]*\) (0x.*/\1/p' | sort -u | xargs cp -L --parents -t "$root"
