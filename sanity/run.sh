@@ -19,7 +19,9 @@ stop_servers() {
 
 loop_devices() { losetup -ln -O NAME,BACK-FILE | awk -v dir="$work/" 'index($2, dir) == 1 { print $1 }'; }
 mounts() { findmnt -rn -o TARGET | awk -v dir="$work/" 'index($1, dir) == 1' | sort -r; }
-volumes() { if [ -n "$group" ]; then lvs --noheadings -o lv_name -S 'lv_name=~^[vs]-' "$group"; else ls "$work/pool/volumes"; fi; }
+volumes() {
+  if [ -n "$group" ]; then lvs --noheadings -o lv_name -S 'lv_name=~^[vst]-' "$group"; else find "$work"/pool/{volumes,scratch} -mindepth 1; fi
+}
 
 clean_up() {
   local status=$?
@@ -58,8 +60,10 @@ check() {
 }
 
 check_for_leaks() {
-  if [ -n "$(loop_devices)$(mounts)$(volumes)" ]; then
-    echo "a volume, mount or loop device was left behind" >&2
+  local left
+  left=$(loop_devices && mounts && volumes)
+  if [ -n "$left" ]; then
+    echo "left behind: $left" >&2
     return 1
   fi
 }

@@ -90,7 +90,7 @@ fn a_driver_that_hangs_is_overruled_and_keeps_no_torn_snapshot() {
         // It had been stopped just before or just after its reading.
         Ok(snapshot) => {
             let restored = berth.provide(&Spec::new("restored", "ext4", 0).from(&snapshot.snapshot_id));
-            let seed = if fs::read(data_file(&restored.target)).unwrap()[..4] == pattern(1)[..4] { 1 } else { 2 };
+            let seed = if has_data(&restored.target, 1) { 1 } else { 2 };
             assert_much(&restored.target, 64, seed);
         }
         refusal => refused(refusal, FailedPrecondition, &["--longest-freeze"]),

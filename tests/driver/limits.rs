@@ -36,9 +36,33 @@ fn a_process_that_starts_later_is_held_back() {
     let device = berth.device(&at.id);
     eventually("the new cgroup is covered", || cgroup.limits(holder, &device) == [200, 200, 0, 0]);
 
-    // Only an upper bound, which no slow machine can break.
-    let job = cgroup.fio(&container, &at.target, &["--rw=randread", "--bs=4k", "--iodepth=8", "--number_ios=800"]);
-    assert!(job["read"]["iops"].as_f64().unwrap() < 220.0, "{}", job["read"]["iops"]);
+    assert_held_at(200.0, &cgroup.fio(&container, &at.target, &SMALL_READS)["read"]["iops"]);
+}
+
+const SMALL_READS: [&str; 4] = ["--rw=randread", "--bs=4k", "--iodepth=8", "--number_ios=600"];
+
+/// The limits are so low that the slowest machine reaches them, so the lower bound times nothing.
+#[track_caller]
+fn assert_held_at(limit: f64, rate: &serde_json::Value) {
+    assert!((limit * 0.5..limit * 1.1).contains(&rate.as_f64().unwrap()), "{rate} under a limit of {limit}");
+}
+
+#[test]
+fn each_limit_holds_its_own_direction_and_leaves_the_other_free() {
+    let (berth, cgroup) = limited("");
+    let at = berth.provide(&Spec::new("data", "block", 8 * MI));
+    let rate = |direction: &str, unit: &str| {
+        let job = [&format!("--rw=rand{direction}"), "--bs=8k", "--iodepth=8", "--number_ios=120"];
+        cgroup.fio(&cgroup.path, &at.target, &job)[direction][unit].take()
+    };
+    for (limited, free) in [("read", "write"), ("write", "read")] {
+        for (key, unit, limit) in [("Iops", "iops", 40), ("Throughput", "bw_bytes", 40 * 8192)] {
+            berth.modify(&at.id, &[("iops", "unlimited"), ("throughput", "unlimited")]).unwrap();
+            berth.modify(&at.id, &[(&format!("{limited}{key}"), &limit.to_string())]).unwrap();
+            assert_held_at(limit.into(), &rate(limited, unit));
+            assert!(rate(free, unit).as_f64().unwrap() > f64::from(limit) * 1.2, "{limited}{key} holds back {free}s");
+        }
+    }
 }
 
 #[test]

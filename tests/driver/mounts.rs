@@ -42,7 +42,7 @@ fn a_volume_fills_at_its_size_and_its_stats_say_so() {
     let stats = berth.stats(&at).unwrap();
     let [bytes, inodes] = stats.usage[..] else { panic!("{stats:?}") };
     assert!(bytes.used >= written && bytes.available < MI && bytes.total <= 64 * MI, "{bytes:?}");
-    assert_eq!(inodes.used + inodes.available, inodes.total);
+    assert!((10..20).contains(&inodes.used) && (1000..inodes.total).contains(&inodes.available), "{inodes:?}");
     assert!(!stats.volume_condition.unwrap().abnormal);
 
     let block = berth.provide(&Spec::new("raw", "block", 8 * MI));

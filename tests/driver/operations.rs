@@ -204,7 +204,10 @@ fn top_shows_a_volumes_traffic_beside_its_limits() {
     berth.provide(&Spec::new("at rest", "block", MI));
     let top = ["top", "--count", "1", "--interval", "200ms"];
     while_counting(&busy.target, || {
-        eventually("the writes show", || berth.json(&top)["volumes"][0]["writeIops"]["now"].as_u64() > Some(0));
+        eventually("the writes show on the busy volume alone", || {
+            let all = berth.json(&top)["volumes"].take();
+            all[0]["name"] == "busy" && all[0]["writeIops"]["now"].as_u64() > Some(0) && all[1]["writeIops"]["now"] == 0
+        });
         assert!(String::from_utf8(berth.berth(&top).stdout).unwrap().contains(" of 5000"));
     });
     let volumes = berth.json(&top)["volumes"].take();

@@ -44,9 +44,18 @@ fn await_place(lab: &Lab, pod: &Value, nodes: &str) {
     eventually(&format!("the pod is placed on {nodes}"), || place(lab, pod) == nodes);
 }
 
+fn set_failure_policy(lab: &Lab, policy: &str) {
+    let all = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
+    let mut webhooks = lab.api.get(&format!("{all}/berth"))["webhooks"].take();
+    webhooks[0]["failurePolicy"] = policy.into();
+    lab.api.patch(all, "berth", json!({"webhooks": webhooks}));
+}
+
 #[test]
 fn a_pod_goes_to_its_data_or_else_to_where_there_is_room() {
     let mut lab = lab();
+    // Or a webhook that fails would pass for one that has nothing to say.
+    set_failure_policy(&lab, "Fail");
     lab.api.add_claim("unbound", "");
     lab.api.add_claim("dangling", "no-such-volume");
     for (claims, nodes) in [
@@ -109,6 +118,9 @@ fn a_pod_goes_to_its_data_or_else_to_where_there_is_room() {
     await_place(&lab, &pod("p", &["large"]), "a");
 
     lab.controller.kill();
+    admit(&lab, &pod("p", &["large"])).unwrap_err();
+    set_failure_policy(&lab, "Ignore");
+    eventually("pods are admitted again", || admit(&lab, &pod("p", &["large"])).is_ok());
     assert_eq!(place(&lab, &pod("p", &["large"])), "");
 }
 

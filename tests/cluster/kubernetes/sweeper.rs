@@ -70,7 +70,7 @@ impl Swept {
     }
 
     fn add_snapshot_crds(&self) {
-        for crd in fs::read_to_string("tests/e2e/lab/snapshot-crds.yaml").unwrap().split("---\n") {
+        for crd in fs::read_to_string("tests/cluster/kubernetes/snapshot-crds.yaml").unwrap().split("---\n") {
             self.lab.api.create(
                 "/apis/apiextensions.k8s.io/v1/customresourcedefinitions",
                 serde_saphyr::from_str(crd).unwrap(),
@@ -381,8 +381,9 @@ fn a_sweep_over_thousands_of_volumes_asks_by_pages() {
     swept.await_sweeps("done", 3);
     let requests = api.requests();
     let sweeps = requests.iter().filter(|request| request.starts_with("PUT") || request.starts_with("POST")).count();
+    let later_pages = requests.iter().filter(|it| it.contains("persistentvolumes?") && it.contains("continue="));
     assert!(
-        requests.len() >= 3 * count / 500 && requests.len() <= (sweeps + 1) * (count / 500 + 6),
+        later_pages.count() >= 2 * (count / 500 - 1) && requests.len() <= (sweeps + 1) * (count / 500 + 6),
         "{} requests in {sweeps} sweeps",
         requests.len()
     );
