@@ -107,7 +107,9 @@ proptest! {
     fn a_record_with_a_good_checksum_survives_being_written_again(json in text(&[RECORD])) {
         if let Ok(raw) = serde_json::value::RawValue::from_string(json) && let Ok(volume) = decode_record::<Volume>(&encode_record(&raw).unwrap()) {
             prop_assert_eq!(&decode_record::<Volume>(&encode_record(&volume).unwrap()).unwrap(), &volume);
-            prop_assert!(volume.effective_parameters().contains_key("provisioning"));
+            // What it shows of itself can be given back as parameters.
+            let shown = Parameters::parse(volume.kind, &volume.effective_parameters(), &Default::default());
+            prop_assert!(shown.ok().is_none_or(|shown| shown.settings() == volume.settings && shown.failover == volume.failover()));
         }
     }
 
@@ -119,7 +121,11 @@ proptest! {
 
     #[test]
     fn mount_flags_and_addresses_are_stable(flag in text(&["noatime,context=\"a,b\",ro"]), address in text(&["[fd00::5]:7443", "node-1:1"])) {
-        prop_assert!(MountFlags::parse(&[flag]).ok().is_none_or(|flags| flags.with_read_only(true).is_read_only()));
+        // Flags mean the same in one string as in several, and the last of two opposites wins.
+        if let Ok(apart) = MountFlags::parse(&[flag.clone(), "rw".into()]) {
+            prop_assert!(!apart.is_read_only());
+            prop_assert_eq!(MountFlags::parse(&[format!("{flag},rw")]).unwrap().fingerprint(), apart.fingerprint());
+        }
         prop_assert!(address.parse::<Address>().ok().is_none_or(|parsed| parsed.to_string().parse().ok() == Some(parsed)));
     }
 }

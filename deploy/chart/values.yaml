@@ -45,6 +45,7 @@ node:
   keepOldCopiesFor: 168h
   nodeSelector: {}
   affinity: {}
+  # For the agents. Drain guards have their own, so that autoscalers wait for them.
   tolerations:
     - operator: Exists
   priorityClassName: system-node-critical

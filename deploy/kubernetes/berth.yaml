@@ -233,6 +233,8 @@ spec:
         berth.csi.local/group: node
       annotations:
         berth.csi.local/config: b0ade68d4440bbb2f31d54762ea7111c65a3f05967bf2228ff231585fb911043
+        # The agent must outlast the pods of a node that is scaled down, to send their data on.
+        cluster-autoscaler.kubernetes.io/enable-ds-eviction: "false"
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
@@ -543,9 +545,9 @@ template:
     enableServiceLinks: false
     terminationGracePeriodSeconds: 1
     securityContext: {runAsNonRoot: true, runAsUser: 65532, seccompProfile: {type: RuntimeDefault}}
+    # A guard names its node, so no other taint concerns it. Karpenter would ignore one that tolerated them all.
+    tolerations: [{operator: Exists, effect: NoExecute}]
     priorityClassName: system-node-critical
-    tolerations:
-    - operator: Exists
     containers:
       - name: guard
         image: "berth:0.1.0"

@@ -94,7 +94,11 @@ impl Cluster {
             }
             first_refusal = first_refusal.or(result.err());
         }
-        Err(plan.out_of_reach.or(first_refusal).unwrap_or_else(|| RouteError::NoNode(request.parameters.pool.clone())))
+        Err(plan
+            .out_of_reach
+            .or(first_refusal)
+            .or(plan.unfit)
+            .unwrap_or_else(|| RouteError::NoNode(request.parameters.pool.clone())))
     }
 
     /// The node, out of reach, that was still making the volume. No caller has been given that one.

@@ -1,9 +1,18 @@
 //! One connection from the controller to one node.
 
-use std::{error::Error, io, sync::Arc, time::Duration};
+use std::{
+    error::Error,
+    io,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use hyper_util::rt::TokioIo;
-use tokio::{net::TcpStream, sync::watch};
+use tokio::{
+    net::TcpStream,
+    runtime::{Builder, Handle, Runtime},
+    sync::watch,
+};
 use tokio_rustls::TlsConnector;
 use tonic::{
     Code, Response, Status,
@@ -23,9 +32,10 @@ const INVENTORY_WAIT: Duration = Duration::from_secs(1);
 
 /// What a transfer may have under way, and so in memory.
 const BULK_WINDOW: u32 = 8 << 20;
+const BULK_THREADS: usize = 2;
 const BULK_FRAME: u32 = 1 << 20;
 /// A ping waits behind the data.
-const BULK_PING_TIMEOUT: Duration = Duration::from_secs(20);
+pub const BULK_PING_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub type Failure = Box<dyn Error + Send + Sync>;
 
@@ -36,6 +46,14 @@ pub struct Link {
     channel: Channel,
     /// How far the controller has read this connection's inventory.
     revision: watch::Receiver<u64>,
+}
+
+/// Transfers have threads of their own. Encrypting them would keep a slow node from answering its controller's pings.
+pub fn bulk_runtime() -> Handle {
+    static RUNTIME: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
+        Builder::new_multi_thread().worker_threads(BULK_THREADS).thread_name("transfer").enable_all().build()
+    });
+    RUNTIME.as_ref().map_or_else(|_| Handle::current(), |runtime| runtime.handle().clone())
 }
 
 fn endpoint() -> Endpoint {

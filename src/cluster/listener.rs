@@ -24,7 +24,7 @@ use tower::ServiceExt;
 
 use super::{
     Address, Credentials, Identity,
-    link::{PING_INTERVAL, PING_TIMEOUT, REVISION_HEADER, VERDICT_HEADER},
+    link::{BULK_PING_TIMEOUT, PING_INTERVAL, PING_TIMEOUT, REVISION_HEADER, VERDICT_HEADER, bulk_runtime},
 };
 use crate::linux::{Doing, SysError};
 
@@ -54,18 +54,18 @@ impl Listener {
         let _accepting = AbortOnDropHandle::new(tokio::spawn(self.accept(sender)));
         let routes = routes.prepare();
         let service = tower::service_fn(move |request| answer(routes.clone(), revisions.clone(), request));
-        Server::builder()
-            // A controller that has frozen must not keep its holds on names.
-            .http2_keepalive_interval(Some(PING_INTERVAL * 5))
-            .http2_keepalive_timeout(Some(PING_TIMEOUT))
-            // A burst of callers that hang up is no attack.
-            .http2_max_pending_accept_reset_streams(Some(4096))
-            .serve_with_incoming_shutdown(
-                service,
-                ReceiverStream::new(connections).map(Ok::<_, Infallible>),
-                stop.cancelled(),
-            )
-            .await
+        let for_nodes = service.clone();
+        let connections = ReceiverStream::new(connections).filter_map(move |stream: TlsStream<TcpStream>| {
+            let chain = stream.get_ref().1.peer_certificates().unwrap_or_default();
+            let is = |identity: Identity| chain.first().is_some_and(|certificate| identity.is_named_in(certificate));
+            if !is(Identity::Node) || is(Identity::Controller) {
+                return Some(Ok::<_, Infallible>(stream));
+            }
+            let only = tokio_stream::once(Ok::<_, Infallible>(stream));
+            bulk_runtime().spawn(server(BULK_PING_TIMEOUT).serve_with_incoming(for_nodes.clone(), only));
+            None
+        });
+        server(PING_TIMEOUT).serve_with_incoming_shutdown(service, connections, stop.cancelled()).await
     }
 
     /// Each handshake is a task of its own, so that a silent caller holds up nobody.
@@ -90,6 +90,15 @@ impl Listener {
             });
         }
     }
+}
+
+fn server(ping_timeout: Duration) -> Server {
+    Server::builder()
+        // A controller that has frozen must not keep its holds on names.
+        .http2_keepalive_interval(Some(PING_INTERVAL * 5))
+        .http2_keepalive_timeout(Some(ping_timeout))
+        // A burst of callers that hang up is no attack.
+        .http2_max_pending_accept_reset_streams(Some(4096))
 }
 
 async fn answer(

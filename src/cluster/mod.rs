@@ -19,7 +19,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 pub use address::Address;
 pub use certificates::{self_signed, write_certificates};
-pub use directory::Directory;
+pub use directory::{Conflict, Directory};
 pub use link::{Failure, Link, root_cause};
 pub use listener::Listener;
 pub use name_holds::NameHolds;
@@ -32,7 +32,7 @@ pub use transfer::Transfers;
 use crate::{
     node::Locks,
     proto::berth,
-    volume::{Bytes, Location, PoolName, Provisioning, Segment, Sort, VolumeId, VolumeName},
+    volume::{Bytes, Location, PoolName, Provisioning, Segment, Sort, Unmet, VolumeId, VolumeName},
 };
 
 /// For a node with a hung disk, which still answers pings.
@@ -51,6 +51,10 @@ pub enum RouteError {
     Busy,
     #[error("accessibility_requirements allow no node that has the pool \"{0}\"")]
     NoNode(PoolName),
+    #[error("the pool \"{pool}\" on the node {node} cannot take the volume: {why}")]
+    Unfit { node: Location, pool: PoolName, why: Unmet },
+    #[error(transparent)]
+    Conflict(Conflict),
     #[error("there is no such {0}")]
     NotFound(Sort),
     #[error("run this against the controller of a Kubernetes cluster")]
@@ -89,6 +93,13 @@ impl Cluster {
     /// For a volume that was deleted while its node is lost. Should the node return, it reports it again.
     pub fn write_off(&self, id: VolumeId, node: &Location) {
         self.directory.write().drop_copy(id, node);
+    }
+
+    /// Says which copy counts, should several nodes claim an unpinned volume.
+    pub fn note_owner(&self, id: VolumeId, node: &Location) {
+        if self.directory().copies(id).len() > 1 {
+            self.directory.write().note_owner(id, node);
+        }
     }
 
     pub fn directory(&self) -> RwLockReadGuard<'_, Directory> {

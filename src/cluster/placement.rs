@@ -3,12 +3,14 @@
 use std::{cmp::Reverse, collections::HashMap};
 
 use super::{RouteError, directory::Directory, link::Link};
-use crate::volume::{Bytes, CreateRequest, Location, Segment};
+use crate::volume::{Bytes, CreateRequest, Location, Needs, Segment};
 
 pub struct Plan {
     pub nodes: Vec<Link>,
     /// An allowed node that could not be asked, which makes "no room" an uncertain answer.
     pub out_of_reach: Option<RouteError>,
+    /// An allowed node where the copy could not be used.
+    pub unfit: Option<RouteError>,
 }
 
 /// Only for choosing a node, which works out the size for itself.
@@ -61,12 +63,18 @@ pub fn plan(
         )
     });
 
-    let mut plan = Plan { nodes: Vec::new(), out_of_reach: named().find(is_unheard).map(unheard) };
+    let mut plan = Plan { nodes: Vec::new(), unfit: None, out_of_reach: named().find(is_unheard).map(unheard) };
     if !all_heard && (topology.requisite.is_empty() || topology.requisite.contains(&Segment::Anywhere)) {
         plan.out_of_reach.get_or_insert(RouteError::Unheard("every node, and no other has room".into()));
     }
     let size = expected_size(directory, request);
+    let source = request.source_id().and_then(|source| directory.volume(source));
+    let needs = Needs::from(source.and_then(|(_, source)| source.needs)).as_kind(request.kind);
     for (node, room) in allowed {
+        if let Err(unfit) = directory.expect_fit(node, pool, needs) {
+            plan.unfit.get_or_insert(unfit);
+            continue;
+        }
         match directory.link(node) {
             // The first is asked even if it looks full, so that a refusal is a node's own.
             Ok(link) if room >= size || plan.nodes.is_empty() => plan.nodes.push(link),

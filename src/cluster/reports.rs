@@ -2,7 +2,7 @@
 
 use crate::{
     proto::{berth, csi::VolumeHealthErrorType},
-    volume::{Ailment, Generation, Location, Title},
+    volume::{Ailment, Generation, KernelVersion, Location, Needs, SectorSize, Title, Unmet},
 };
 
 impl From<Ailment> for berth::Ailment {
@@ -13,7 +13,7 @@ impl From<Ailment> for berth::Ailment {
             NodeUnreachable | PoolUnavailable | RecordDamaged | DataUnreachable | CopyStopped | Sealed => {
                 VolumeHealthErrorType::Inaccessible
             }
-            FilesystemFault | SpaceNotReserved | PoolFull | LimitsNotInForce | NameClash => {
+            FilesystemFault | SpaceNotReserved | PoolFull | LimitsNotInForce | NameClash | Conflict => {
                 VolumeHealthErrorType::Degraded
             }
         };
@@ -36,6 +36,11 @@ impl berth::Volume {
         self.is_arriving() && self.copying.is_none()
     }
 
+    /// A whole, readable copy that its node takes for the volume.
+    pub fn is_claimed(&self) -> bool {
+        !self.is_changing_hands() && self.copying.is_none() && !self.name.is_empty() && !self.condemned
+    }
+
     pub fn is_changing_hands(&self) -> bool {
         self.custody.as_ref().is_some_and(|custody| custody.arriving || custody.leaving.is_some())
     }
@@ -50,5 +55,46 @@ impl From<&Title> for berth::Title {
 impl From<berth::Title> for Title {
     fn from(title: berth::Title) -> Self {
         Self { node: Location::of(&title.node), generation: Generation(title.generation) }
+    }
+}
+
+impl berth::Pool {
+    pub fn meets(&self, needs: Needs) -> Result<(), Unmet> {
+        let sizes: Option<Vec<_>> = match self.kernel {
+            Some(_) => Some(self.sector_sizes.iter().copied().map(SectorSize).collect()),
+            // An agent of the first release gives every file the same, and does not say what its disks have.
+            None => (self.kind == "dir" && self.problem.is_empty()).then(|| vec![SectorSize::OF_LOOPS]),
+        };
+        needs.check(sizes.as_deref(), self.kernel.map(KernelVersion::from))
+    }
+}
+
+impl From<KernelVersion> for berth::KernelVersion {
+    fn from(KernelVersion(major, minor): KernelVersion) -> Self {
+        Self { major, minor }
+    }
+}
+
+impl From<berth::KernelVersion> for KernelVersion {
+    fn from(version: berth::KernelVersion) -> Self {
+        Self(version.major, version.minor)
+    }
+}
+
+impl From<Needs> for Option<berth::Needs> {
+    fn from(needs: Needs) -> Self {
+        let sector_size = needs.sector_size.map_or(0, |size| size.0);
+        (needs != Needs::default())
+            .then(|| berth::Needs { sector_size, oldest_kernel: needs.oldest_kernel.map(Into::into) })
+    }
+}
+
+impl From<Option<berth::Needs>> for Needs {
+    fn from(needs: Option<berth::Needs>) -> Self {
+        let berth::Needs { sector_size, oldest_kernel } = needs.unwrap_or_default();
+        Self {
+            sector_size: (sector_size > 0).then_some(SectorSize(sector_size)),
+            oldest_kernel: oldest_kernel.map(Into::into),
+        }
     }
 }

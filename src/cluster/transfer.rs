@@ -18,7 +18,6 @@ use prometheus_client::{
 };
 use sha2::{Digest, Sha256};
 use tokio::{
-    runtime::Handle,
     sync::{Semaphore, mpsc},
     time::timeout,
 };
@@ -187,7 +186,7 @@ impl Transfers {
         sink: Sink<NodeError>,
     ) -> Result<(), NodeError> {
         fn wait<T>(cancel: &CancellationToken, event: impl Future<Output = T>) -> Result<T, NodeError> {
-            Handle::current().block_on(cancel.run_until_cancelled(event)).ok_or_else(|| broken("it was called off"))
+            link::bulk_runtime().block_on(cancel.run_until_cancelled(event)).ok_or_else(|| broken("it was called off"))
         }
         let lost = |error: &(dyn std::error::Error + 'static)| broken(format!("{source}: {}", link::root_cause(error)));
         let (_slot, end) = (wait(cancel, self.receiving.slots.acquire())?, request.end);

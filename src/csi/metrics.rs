@@ -144,7 +144,14 @@ pub struct ClusterMetrics(pub Arc<Cluster>);
 impl Collector for ClusterMetrics {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         let nodes = self.0.reach().into_iter().map(|(node, link)| (vec![("node", node)], link.is_ok().into()));
-        emit(&mut encoder, MetricType::Gauge, ("node_up", "1 while the controller reaches the node's agent"), nodes)
+        emit(&mut encoder, MetricType::Gauge, ("node_up", "1 while the controller reaches the node's agent"), nodes)?;
+        let conflicts = [(Vec::new(), self.0.directory().conflicts().len() as u64)];
+        emit(
+            &mut encoder,
+            MetricType::Gauge,
+            ("volume_conflicts", "Volumes that several nodes have"),
+            conflicts.into_iter(),
+        )
     }
 }
 

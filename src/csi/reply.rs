@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use super::page::Listed;
 use crate::{
-    linux::Counters,
+    linux::{Counters, filesystem},
     node::{Check, Detail, Loan, PoolReport, PoolState, Summary, Traffic},
     pool::Verdict,
     proto::{
@@ -62,6 +62,7 @@ pub fn ticket(loan: Loan, secret: Vec<u8>) -> berth::Ticket {
         size_bytes: loan.shape.size.0,
         filesystem_bytes: loan.shape.filesystem_size.0,
         address: String::new(),
+        needs: loan.shape.needs.into(),
     }
 }
 
@@ -146,6 +147,7 @@ pub fn record(record: &Volume) -> berth::Volume {
         }),
         destination: String::new(),
         ailments: Vec::new(),
+        needs: record.needs.into(),
     }
 }
 
@@ -208,7 +210,9 @@ pub fn pool(node: &Location, PoolReport { spec, state }: PoolReport) -> berth::P
         ..Default::default()
     };
     match state {
-        Ok(PoolState { room, volumes, snapshots, trash }) => {
+        Ok(PoolState { room, volumes, snapshots, trash, sector_sizes }) => {
+            pool.kernel = Some(filesystem::kernel_version().into());
+            pool.sector_sizes = sector_sizes.into_iter().map(|size| size.0).collect();
             pool.trash_bytes = trash.0;
             pool.snapshots = snapshots as u64;
             pool.size_bytes = room.size.0;

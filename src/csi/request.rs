@@ -117,7 +117,8 @@ pub fn offer(request: &berth::OfferRequest) -> Result<(VolumeId, VolumeName)> {
 
 pub fn ticket(ticket: &berth::Ticket) -> Result<(Address, Shape, Version)> {
     let kind = ticket.kind.parse()?;
-    let shape = Shape { kind, size: Bytes(ticket.size_bytes), filesystem_size: Bytes(ticket.filesystem_bytes) };
+    let (size, filesystem_size) = (Bytes(ticket.size_bytes), Bytes(ticket.filesystem_bytes));
+    let shape = Shape { kind, size, filesystem_size, needs: ticket.needs.into() };
     Ok((ticket.address.parse().map_err(|_| RequestError::Missing("address"))?, shape, Version(ticket.version)))
 }
 

@@ -16,6 +16,20 @@ impl Routed {
         self.kubernetes.as_deref().ok_or(RouteError::OnlyWithKubernetes)
     }
 
+    fn examine_conflicts(&self) -> Check {
+        let conflicts = self.cluster.directory().conflicts();
+        let finding = conflicts.first().map(|first| format!("{} in all, such as this {first}", conflicts.len()));
+        let remedy = "If a pool was cloned, stop the clone's agent, empty that pool, start it and run `berth pool forget`. \
+            For a volume that is not pinned, name the right node and a generation above both in its PersistentVolume's \
+            annotations; the other copy then goes to the trash.";
+        Check::new(
+            "volume conflicts",
+            finding.map_or(Ok("no volume is on two nodes".into()), Err),
+            Level::Failure,
+            remedy,
+        )
+    }
+
     /// The node knows only its own names.
     fn expect_free_name(&self, id: VolumeId, new_name: Option<VolumeName>) -> Result<(), Refusal> {
         let directory = self.cluster.directory();
@@ -126,6 +140,7 @@ impl Admin for Routed {
             if let Some(kubernetes) = &self.kubernetes {
                 checks.extend(kubernetes.examine().await.into_iter().map(|check| reply::check("controller", check)));
             }
+            checks.push(reply::check("controller", self.examine_conflicts()));
             for (node, answer) in self
                 .cluster
                 .ask_all(async |link| {

@@ -76,7 +76,7 @@ fn node_code(error: &NodeError) -> Code {
         | SingleTarget(_)
         | GrowsWhenStaged(..)
         | PoolIsAvailable(_) => Code::FailedPrecondition,
-        NodeNotAllowed(_) | NoRoom { .. } => Code::ResourceExhausted,
+        NodeNotAllowed(_) | NoRoom { .. } | Unfit { .. } => Code::ResourceExhausted,
         // RESOURCE_EXHAUSTED would make the resizer hold on to the size that cannot be had.
         NoRoomToGrow { .. } | NotExpanded { .. } => Code::OutOfRange,
         NotFound(_) | NoSource(_) | NotMounted(_) => Code::NotFound,
@@ -101,9 +101,9 @@ fn route_code(error: &RouteError) -> Code {
     match error {
         Verdict(status) => status.code(),
         // Never a final code: the node may be doing the work, or holding the volume.
-        Unreachable { .. } | Unheard(_) => Code::Unavailable,
+        Unreachable { .. } | Unheard(_) | Conflict(_) => Code::Unavailable,
         Busy => Code::Aborted,
-        NoNode(_) => Code::ResourceExhausted,
+        NoNode(_) | Unfit { .. } => Code::ResourceExhausted,
         NotFound(_) => Code::NotFound,
         OnlyWithKubernetes => Code::FailedPrecondition,
     }

@@ -39,7 +39,7 @@ pub fn matches(terms: &[NodeSelectorTerm], host: &Host, ignored: Option<&NodeSel
     })
 }
 
-fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
+pub fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
     let open_or =
         |field: &Option<String>, value: &str| field.as_deref().is_none_or(|field| field.is_empty() || field == value);
     let same_value = toleration.value.as_deref().unwrap_or_default() == taint.value.as_deref().unwrap_or_default();

@@ -97,6 +97,9 @@ impl Kubernetes {
                 Some(next) => self.entitle(&pv, &next).await.map(|()| None),
                 // It may have moved while this was looked up.
                 None if self.read_pv(&pv.name).await?.is_some_and(|now| now.version != pv.version) => Ok(None),
+                None if let Some(conflict) = self.cluster.directory().conflict(id) => {
+                    Err(RouteError::Conflict(conflict).into())
+                }
                 None if self.cluster.has_heard_all() => Err(CustodyError::Missing(title.node)),
                 None => Err(RouteError::Unheard("every node, and the volume's owner lacks it".into()).into()),
             };
@@ -121,6 +124,8 @@ impl Kubernetes {
         } else if copy.generation() < title.generation {
             link.confirm(id, &title).await?;
         } else {
+            self.expect_no_forgotten_failover(id, &copy)?;
+            self.cluster.note_owner(id, &title.node);
             return Ok(Some(Standing { pv, title, owner: Ok((link, copy)) }));
         }
         Ok(None)

@@ -11,7 +11,11 @@ use super::{
     cache::Slim,
     objects::{DELETED, GENERATION, OWNER, Pv, Workload},
 };
-use crate::volume::{Failover, Title, VolumeId};
+use crate::{
+    cluster::{Conflict, RouteError},
+    proto::berth,
+    volume::{Failover, Location, Title, VolumeId},
+};
 
 /// Should several name one volume, all controllers must choose the same.
 fn precedence(pv: &Pv) -> (bool, bool, String) {
@@ -58,13 +62,66 @@ impl Kubernetes {
 
     /// The best guess at the owner that memory allows.
     pub(super) fn likely_title(&self, pv: &Pv) -> Option<Title> {
-        [self.reported_title(pv.id?), pv.implied_title()].into_iter().flatten().max_by_key(|title| title.generation)
+        let id = pv.id?;
+        match (pv.implied_title(), self.reported_title(id)) {
+            (Some(written), Some(reported)) if !self.outdates(id, &reported, &written) => Some(written),
+            (None, _) if self.cluster.directory().conflict(id).is_some() => None,
+            (written, reported) => reported.or(written),
+        }
+    }
+
+    /// Whether a report shows that the PersistentVolume is behind, as after a restore of etcd.
+    ///
+    /// Not while another node has a copy that it never gave up. Only a failover gets past one, and makes a new volume.
+    fn outdates(&self, id: VolumeId, reported: &Title, written: &Title) -> bool {
+        if reported.generation <= written.generation {
+            return false;
+        } else if reported.node == written.node || self.recorded.lock().get(&id) == Some(reported) {
+            return true;
+        }
+        let is_heard = self.cluster.directory().node(&written.node).is_some();
+        if !is_heard && !self.cluster.has_heard_all() && !self.looks_gone(written.node.digest()) {
+            return false;
+        }
+        let directory = self.cluster.directory();
+        let (own, others): (Vec<_>, Vec<_>) = directory.copies(id).iter().partition(|(node, _)| *node == reported.node);
+        let birth = own.first().map(|(_, copy)| copy.created_unix_nanos);
+        !others.iter().any(|(node, copy)| {
+            let heir = copy.custody.as_ref().and_then(|custody| custody.leaving.as_ref());
+            (copy.generation() >= written.generation || *node == written.node)
+                && !copy.is_arriving()
+                && heir.is_none_or(|heir| heir.node != reported.node.as_str())
+                && (directory.link(node).is_ok() || Some(copy.created_unix_nanos) == birth)
+        })
+    }
+
+    /// A younger `availability` volume under the same id may be a failover that etcd has forgotten.
+    pub(super) fn expect_no_forgotten_failover(&self, id: VolumeId, owned: &berth::Volume) -> Result<(), RouteError> {
+        let directory = self.cluster.directory();
+        let is_replacement = |copy: &berth::Volume| {
+            copy.is_claimed()
+                && copy.generation() > owned.generation()
+                && copy.created_unix_nanos != owned.created_unix_nanos
+        };
+        let may_fail_over = owned.parameters.get("failover").is_some_and(|mode| mode == Failover::Availability.name());
+        let mut nodes: Vec<_> = directory
+            .copies(id)
+            .iter()
+            .filter(|(_, copy)| may_fail_over && is_replacement(copy))
+            .map(|(node, _)| node.clone())
+            .collect();
+        if nodes.is_empty() {
+            return Ok(());
+        }
+        nodes.insert(0, Location::of(&owned.node));
+        Err(RouteError::Conflict(Conflict { id, nodes, owner: None }))
     }
 
     /// The highest generation that any node has reported as its own.
     pub(super) fn reported_title(&self, id: VolumeId) -> Option<Title> {
         let directory = self.cluster.directory();
-        let (node, volume) = directory.volume(id).filter(|(_, volume)| !volume.is_arriving())?;
+        let own = directory.copies(id).iter().filter(|(_, copy)| !copy.is_arriving());
+        let (node, volume) = own.rev().max_by_key(|(_, copy)| copy.generation())?;
         Some(Title { node: node.clone(), generation: volume.generation() })
     }
 
@@ -97,11 +154,13 @@ impl Kubernetes {
 
     pub(super) async fn entitle(&self, pv: &Pv, title: &Title) -> Result<(), CustodyError> {
         self.annotate(pv, json!({OWNER: title.node, GENERATION: title.generation.to_string()})).await?;
+        self.recorded.lock().extend(pv.id.map(|id| (id, title.clone())));
         tracing::info!(pv = pv.name, owner = %title.node, generation = %title.generation, "recorded the owner");
         Ok(())
     }
 
     pub(super) async fn mark_deleted(&self, pv: &Pv) -> Result<(), CustodyError> {
+        pv.id.inspect(|id| _ = self.recorded.lock().remove(id));
         self.annotate(pv, json!({DELETED: "true"})).await
     }
 }

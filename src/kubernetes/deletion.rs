@@ -1,7 +1,10 @@
 //! Deletes a volume wherever it has moved to, or writes it off if its node is confirmed lost.
 
 use super::{CustodyError, Kubernetes, custody::Standing};
-use crate::volume::{Generation, Title, VolumeId, VolumeName};
+use crate::{
+    cluster::RouteError,
+    volume::{Generation, Title, VolumeId, VolumeName},
+};
 
 impl Kubernetes {
     pub async fn delete(&self, id: VolumeId) -> Result<(), CustodyError> {
@@ -42,7 +45,12 @@ impl Kubernetes {
     }
 
     async fn delete_where_reported(&self, id: VolumeId) -> Result<(), CustodyError> {
-        let title = self.reported_title(id);
+        let title = self
+            .cluster
+            .directory()
+            .volume(id)
+            .filter(|(_, copy)| !copy.is_arriving())
+            .map(|(node, copy)| Title { node: node.clone(), generation: copy.generation() });
         let is_in_limbo = self.cluster.directory().volume(id).is_some_and(|(_, copy)| copy.is_changing_hands());
         let node = title.as_ref().map_or(id.node_digest(), |title| title.node.digest());
         match self.cluster.route(id) {
@@ -51,6 +59,7 @@ impl Kubernetes {
                 link.retire(id, &Title { node: link.node.clone(), generation: Generation(u64::MAX) }, true).await?;
             }
             Ok(link) => link.delete(id).await?,
+            Err(conflict @ RouteError::Conflict(_)) => return Err(conflict.into()),
             // Until the PersistentVolumes are known, it may be one that has moved on from that node.
             Err(_) if self.volumes.is_filled() && self.is_lost(node).await? => {
                 tracing::warn!(%id, "counted as deleted, since its node is lost; the data stays on that node's disk");

@@ -30,6 +30,8 @@ const LABEL: &str = "berth.csi.local/guard";
 /// A guard that cannot start must not keep a workload from starting.
 const START_PATIENCE: Duration = Duration::from_secs(15);
 const CREATE_PAUSE: Duration = Duration::from_secs(3);
+const REPLACEMENT_PAUSE: Duration = Duration::from_secs(3600);
+const NO_EXECUTE: &str = "NoExecute";
 const POLL: Duration = Duration::from_millis(100);
 const BUDGET_CHECK_PAUSE: Duration = Duration::from_secs(60);
 
@@ -89,7 +91,7 @@ impl Kubernetes {
         let (pods, name) = (self.own::<Pod>(), guard_name(template, node));
         let outcome = match guard {
             None => self.create_guard(template, node, wanted).await,
-            Some(guard) if wanted.is_empty() || guard.is_finished => {
+            Some(guard) if wanted.is_empty() || guard.is_finished || self.is_outdated(guard, node) => {
                 let unchanged = Preconditions { uid: None, resource_version: guard.reference.resource_version.clone() };
                 let deleted =
                     api::ask(pods.delete(&name, &DeleteParams::default().grace_period(0).preconditions(unchanged)))
@@ -111,6 +113,14 @@ impl Kubernetes {
         })
     }
 
+    /// One from the first release is replaced, but not during a drain, which would slip through the gap.
+    fn is_outdated(&self, guard: &Workload, node: &str) -> bool {
+        guard.tolerates_disruption
+            && self.hosts.get("", node).is_some_and(|host| !host.is_draining())
+            // An admission plug-in may give every pod that toleration.
+            && self.is_news(format!("outdated guard {node}"), REPLACEMENT_PAUSE)
+    }
+
     async fn create_guard(&self, template: &str, node: &str, ids: &Ids) -> Result<(), ApiError> {
         // A quota or kubelet may turn every guard away.
         if !self.is_news(format!("guard {node}"), CREATE_PAUSE) {
@@ -124,7 +134,12 @@ impl Kubernetes {
         pod.metadata.labels.get_or_insert_default().insert(LABEL.into(), Digest::of(&name).to_string());
         pod.metadata.annotations.get_or_insert_default().insert(GUARDED.into(), spell(ids));
         (pod.metadata.name, pod.metadata.owner_references) = (Some(name), Some(owner.into_iter().collect()));
-        pod.spec.get_or_insert_default().node_name = Some(node.into());
+        let spec = pod.spec.get_or_insert_default();
+        spec.node_name = Some(node.into());
+        // A pod that names its node heeds only NoExecute taints, and Karpenter ignores one that tolerates its NoSchedule.
+        spec.tolerations.get_or_insert_default().retain_mut(|it| {
+            it.effect.replace(NO_EXECUTE.into()).is_none_or(|effect| effect.is_empty() || effect == NO_EXECUTE)
+        });
         self.ensure_budget(&Workload::of(api::ask(self.own::<Pod>().create(&Default::default(), &pod)).await?)).await
     }
 

@@ -21,6 +21,7 @@ mod upkeep;
 mod webhook;
 
 use std::{
+    collections::HashMap,
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -33,6 +34,7 @@ use k8s_openapi::api::core::v1::Namespace;
 use kube::{Api, Client};
 use objects::{Claim, Host, Pv, Workload};
 pub use objects::{GENERATION, OWNER};
+use parking_lot::Mutex;
 use prometheus_client::registry::Registry;
 pub use sweep::SweepOptions;
 use sweep::Sweeper;
@@ -41,6 +43,7 @@ pub use webhook::Webhook;
 use crate::{
     cluster::Cluster,
     node::{Check, Level},
+    volume::{Title, VolumeId},
 };
 
 const IDENTITY_RETRY: Duration = Duration::from_secs(2);
@@ -64,6 +67,8 @@ pub struct Kubernetes {
     hosts: Arc<Cache<Host>>,
     pods: Arc<Cache<Workload>>,
     identity: OnceLock<String>,
+    /// The owners that this controller has written, which stay true if etcd forgets them.
+    recorded: Mutex<HashMap<VolumeId, Title>>,
     suspects: loss::Suspects,
     told: events::Told,
     chores: upkeep::Chores,
@@ -80,6 +85,7 @@ impl Kubernetes {
             hosts: Cache::follow(&client),
             pods: Cache::follow(&client),
             identity: OnceLock::new(),
+            recorded: Default::default(),
             suspects: Default::default(),
             told: Default::default(),
             chores: Default::default(),

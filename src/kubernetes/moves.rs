@@ -83,6 +83,9 @@ impl Kubernetes {
         if let Some(arrived) = there.as_ref().filter(|there| there.has_arrived()) {
             return self.conclude_move(id, standing, owner, copy, (&target.node, arrived)).await;
         }
+        if let Ok(pool) = copy.pool.parse() {
+            self.cluster.directory().expect_fit(&target.node, &pool, copy.needs.into())?;
+        }
         let handover = owner.release(id, title).await?;
         if self.is_news(format!("moving {id} {}", title.generation), PROGRESS_PAUSE) {
             let progress = there

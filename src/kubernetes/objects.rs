@@ -7,7 +7,10 @@ use k8s_openapi::api::core::v1::{
 };
 use kube::{Resource, ResourceExt};
 
-use super::cache::{Slim, key};
+use super::{
+    affinity,
+    cache::{Slim, key},
+};
 use crate::volume::{Bytes, Failover, Generation, Location, Map, Sort, TOPOLOGY_KEY, Title, VolumeId, parse_quantity};
 
 /// On a PersistentVolume.
@@ -21,7 +24,8 @@ pub const GUARDED: &str = "berth.csi.local/guarded";
 
 const CORDON: &str = "node.kubernetes.io/unschedulable";
 /// Autoscalers taint a node instead of cordoning it.
-const DRAIN_TAINTS: [&str; 3] = [CORDON, "ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted"];
+const DRAIN_TAINTS: [&str; 3] = [CORDON, "ToBeDeletedByClusterAutoscaler", DISRUPTED];
+const DISRUPTED: &str = "karpenter.sh/disrupted";
 
 pub struct Pv {
     pub name: String,
@@ -201,6 +205,8 @@ pub struct Workload {
     pub wishes: Wishes,
     pub placement: Option<Vec<String>>,
     pub guarded: Option<BTreeSet<VolumeId>>,
+    /// Karpenter then removes its node without waiting for it.
+    pub tolerates_disruption: bool,
 }
 
 impl Slim for Workload {
@@ -234,7 +240,9 @@ impl Slim for Workload {
             terms: required.map(|required| required.node_selector_terms).unwrap_or_default(),
             tolerations: spec.tolerations.unwrap_or_default(),
         };
+        let disrupted = Taint { key: DISRUPTED.into(), effect: "NoSchedule".into(), ..Default::default() };
         Self {
+            tolerates_disruption: wishes.tolerations.iter().any(|it| affinity::tolerates(it, &disrupted)),
             reference,
             namespace: pod.metadata.namespace.unwrap_or_default(),
             claims: claims.collect(),

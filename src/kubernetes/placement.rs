@@ -10,7 +10,7 @@ use super::{
     cache::Slim,
     objects::{Claim, Host, Pv, Workload},
 };
-use crate::volume::{Bytes, Location, PoolName, Provisioning, placement_of};
+use crate::volume::{Bytes, Location, Needs, PoolName, Provisioning, placement_of};
 
 /// Keeps the patch small in a large cluster.
 const MOST_NODES: usize = 256;
@@ -27,6 +27,7 @@ pub struct Load {
     pool: PoolName,
     provisioning: Provisioning,
     size: Bytes,
+    needs: Needs,
     /// Where room is set aside for it already.
     arriving_on: Option<Location>,
 }
@@ -71,7 +72,8 @@ impl Kubernetes {
             placement_of(copies.first().map_or(&pv.context, |(_, copy)| &copy.parameters)).unwrap_or_default();
         let arriving = copies.iter().find(|(node, copy)| copy.is_arriving() && directory.link(node).is_ok());
         let arriving_on = arriving.map(|(node, _)| node.clone());
-        Load { owner, pool, provisioning, size: pv.size, arriving_on }
+        let needs = copies.first().and_then(|(_, copy)| copy.needs).into();
+        Load { owner, pool, provisioning, size: pv.size, needs, arriving_on }
     }
 
     /// The least room that would be left in a pool of `node` with all of `loads` there. `None` if they do not fit.
@@ -82,6 +84,7 @@ impl Kubernetes {
             .collect();
         let directory = self.cluster.directory();
         coming.iter().try_fold(Bytes(u64::MAX), |least, load| {
+            directory.expect_fit(node, &load.pool, load.needs).ok()?;
             // Thin volumes need no more than a promise, which thick ones use up too.
             let competes = |other: &&&Load| {
                 other.pool == load.pool

@@ -103,8 +103,13 @@ mod tests {
 
     #[test]
     fn a_hung_program_is_killed_at_its_deadline() {
-        let result = run(Command::new("sleep").arg("600"), Duration::from_millis(50));
+        let pid_file = tempfile::NamedTempFile::new().unwrap();
+        let mut sleeper = Command::new("sh");
+        let result =
+            run(sleeper.args(["-c", "echo $$ >$0; exec sleep 600"]).arg(pid_file.path()), Duration::from_secs(1));
         assert!(matches!(result, Err(CommandError::TimedOut { .. })), "{result:?}");
+        let pid: u32 = std::fs::read_to_string(pid_file.path()).unwrap().trim().parse().unwrap();
+        assert!(!std::path::Path::new(&format!("/proc/{pid}")).exists());
     }
 
     #[test]

@@ -7,6 +7,7 @@ use std::{
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
     str::FromStr,
+    time::Duration,
 };
 
 use nix::{
@@ -16,7 +17,10 @@ use nix::{
 };
 
 use super::{Doing, SysError, mapper};
-use crate::volume::{Bytes, VolumeId};
+use crate::volume::{Bytes, SectorSize, VolumeId};
+
+/// udev and blkid hold a device for a moment after any change.
+pub(super) const RELEASE_WAIT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct DeviceNumber {
@@ -32,6 +36,12 @@ impl FromStr for DeviceNumber {
         let number =
             parts.and_then(|(major, minor)| Some(Self { major: major.parse().ok()?, minor: minor.parse().ok()? }));
         number.ok_or_else(|| io::ErrorKind::InvalidData.into())
+    }
+}
+
+impl DeviceNumber {
+    pub(super) fn of(packed: u64) -> Self {
+        Self { major: nix::sys::stat::major(packed), minor: nix::sys::stat::minor(packed) }
     }
 }
 
@@ -138,6 +148,13 @@ pub fn counters(name: &str) -> Result<Counters, SysError> {
     Ok(Counters { reads, writes, read_bytes, written_bytes, discarded_bytes })
 }
 
+/// Of a disk or a partition.
+pub fn sector_size(device: &Path) -> Result<SectorSize, SysError> {
+    let name = device.file_name().unwrap_or_default().to_string_lossy();
+    let of = |queue| read_attribute(&name, &format!("{queue}/logical_block_size"));
+    of("queue").or_else(|_| of("../queue")).map(SectorSize)
+}
+
 /// The volume that a device serves, going by its backing file or its mapper name.
 pub fn volume_on(name: &str) -> Option<VolumeId> {
     let backing = read_attribute::<String>(name, "loop/backing_file").ok();
@@ -164,6 +181,11 @@ impl Device {
 
     /// Differs once anything has been written or discarded.
     pub fn changes(&self) -> Result<u64, SysError> {
+        // A tuning rule may have turned the counters off.
+        if matches!(read_attribute(&self.name, "queue/iostats"), Ok(0u8)) {
+            let path = attribute(&self.name, "queue/iostats");
+            fs::write(&path, "1").at("write", &path)?;
+        }
         counters(&self.name).map(|counters| counters.written_bytes.wrapping_add(counters.discarded_bytes))
     }
 

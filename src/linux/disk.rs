@@ -12,9 +12,9 @@ use super::{
     MountTable, SysError, command,
     device::{self, attribute, read_attribute},
     lvm_label::{self, Label},
-    mapper,
+    mapper, stack,
 };
-use crate::volume::Bytes;
+use crate::volume::{Bytes, VolumeId};
 
 const DEADLINE: Duration = Duration::from_secs(4);
 /// Less would hold little more than LVM's metadata.
@@ -29,14 +29,52 @@ pub struct Disk {
     pub model: String,
     pub serial: String,
     pub rotational: bool,
-    /// A loop, RAID or mapper device.
-    pub is_virtual: bool,
+    pub attachment: Attachment,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Attachment {
+    Local,
+    /// Of local disks.
+    Raid,
+    /// Made in software or reached over a network, as storage drivers give volumes to workloads.
+    Dynamic,
+}
+
+impl Attachment {
+    fn of(name: &str) -> Self {
+        let Ok(place) = std::fs::canonicalize(attribute(name, "")) else { return Self::Dynamic };
+        // A multipath NVMe disk belongs to a subsystem, which has the controllers.
+        let controllers = device::names_in(&place.join("device")).unwrap_or_default().into_iter().chain([".".into()]);
+        let mut transports =
+            controllers.filter_map(|it| read_attribute::<String>(name, &format!("device/{it}/transport")).ok());
+        let is_local = |member: &String| match stack::below(member) {
+            Ok(whole) if attribute(member, "partition").exists() => {
+                whole.iter().all(|it| Self::of(it) != Self::Dynamic)
+            }
+            _ => Self::of(member) != Self::Dynamic,
+        };
+        if place.join("md").exists() && stack::below(name).is_ok_and(|members| members.iter().all(is_local)) {
+            Self::Raid
+        } else if !place.join("device").exists() || is_on_a_network(&place) || transports.any(|it| it != "pcie") {
+            Self::Dynamic
+        } else {
+            Self::Local
+        }
+    }
+}
+
+/// Ceph, iSCSI and Fibre Channel, by the disk's place in /sys/devices.
+fn is_on_a_network(place: &Path) -> bool {
+    place.iter().any(|part| ["rbd", "session", "rport-"].iter().any(|start| part.to_string_lossy().starts_with(start)))
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum NotBlank {
     #[error("it belongs to the volume group {0:?}")]
     InGroup(String),
+    #[error("it lies on the volume {0}")]
+    OnVolume(VolumeId),
     #[error("it is {0}")]
     Unfit(&'static str),
     #[error("it has partitions")]
@@ -82,7 +120,7 @@ impl Disk {
             model: text("device/model").unwrap_or_default(),
             serial: text("device/serial").or_else(|| text("serial")).or_else(page).unwrap_or_default(),
             rotational: flag(&name, "queue/rotational"),
-            is_virtual: !attribute(&name, "device").exists(),
+            attachment: Attachment::of(&name),
             name,
         }
     }
@@ -95,6 +133,10 @@ impl Disk {
     pub fn check_blank(&self) -> Result<(), NotBlank> {
         let unknown = |error: &dyn ToString| NotBlank::Unknown(error.to_string());
         let unused = self.check_unused().map_err(|error| unknown(&error))?;
+        let look_below = |name: &str| stack::volume_under(name).map_err(io::Error::other);
+        for (_, volume) in lvm_label::probe_all(vec![self.name.clone()], look_below) {
+            volume.map_err(|error| unknown(&error))?.map_or(Ok(()), |id| Err(NotBlank::OnVolume(id)))?;
+        }
         // Of the disks in use, only one that LVM may hold is read at all.
         if !matches!(unused, Ok(()) | Err(NotBlank::Held(_))) {
             return unused;
@@ -123,6 +165,10 @@ impl Disk {
             (flag(name, "ro"), "read-only"),
             (flag(name, "removable"), "removable"),
             (self.size < SMALLEST, "too small"),
+            (
+                read_attribute::<String>(name, "loop/backing_file").is_ok_and(|file| file.contains("/volumeDevices/")),
+                "kubelet's hold on a pod's block volume",
+            ),
         ];
         let number = read_attribute(name, "dev")?;
         let backs = |other: &String| {
@@ -156,4 +202,20 @@ fn read_edges(name: &str) -> io::Result<()> {
     let mut chunk = vec![0; 64 << 10];
     let offsets = (0..EDGE as u64).step_by(chunk.len());
     offsets.flat_map(|offset| [offset, end + offset]).try_for_each(|offset| device.read_exact_at(&mut chunk, offset))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn disks_on_a_network_are_told_from_local_ones() {
+        for (place, is_remote) in [
+            ("/sys/devices/rbd/0/block/rbd0", true),
+            ("/sys/devices/platform/host3/session1/target3:0:0/3:0:0:1/block/sdb", true),
+            ("/sys/devices/pci0000:00/0000:00:03.0/host1/rport-1:0-2/target1:0:0/1:0:0:0/block/sdc", true),
+            ("/sys/devices/pci0000:00/0000:00:17.0/ata1/host0/target0:0:0/0:0:0:0/block/sda", false),
+            ("/sys/devices/pci0000:00/0000:00:04.0/nvme/nvme0/nvme0n1", false),
+        ] {
+            assert_eq!(super::is_on_a_network(place.as_ref()), is_remote, "{place}");
+        }
+    }
 }

@@ -12,14 +12,16 @@ use nix::errno::Errno;
 
 use super::{
     Device, Doing, SysError,
-    device::{self, attribute, open, read_attribute},
+    device::{self, RELEASE_WAIT, attribute, open, read_attribute},
+    filesystem::kernel_version,
     sys::{self, LoopRequest},
 };
+use crate::volume::{KernelVersion, SectorSize};
 
-/// Smaller blocks silently turn direct I/O off on 4K-sector disks and reflinked files.
-const BLOCK_SIZE: u32 = 4096;
-/// udev and blkid hold a device for a moment after any change.
-const RELEASE_WAIT: Duration = Duration::from_secs(2);
+/// From here on, a limit of 0 in sysfs stops discards. Before, it only hid that they work.
+const HEEDS_DISCARD_LIMIT: KernelVersion = KernelVersion(5, 19);
+/// From here on, a key no longer stops them.
+const IGNORES_KEY: KernelVersion = KernelVersion(5, 16);
 
 pub(super) fn name(index: u32) -> String {
     format!("loop{index}")
@@ -47,12 +49,23 @@ pub(super) fn forbid_discard(index: u32) -> Result<(), SysError> {
     fs::write(&path, "0").at("write", &path)
 }
 
+/// Whether this kernel has a way to keep a loop device from punching holes in its file.
+pub fn can_forbid_discard() -> bool {
+    !(IGNORES_KEY..HEEDS_DISCARD_LIMIT).contains(&kernel_version())
+}
+
 impl Device {
-    pub(super) fn configure_loop(index: u32, backing: &File, label: &str, read_only: bool) -> Result<Self, SysError> {
+    pub(super) fn configure_loop(
+        index: u32,
+        backing: &File,
+        label: &str,
+        read_only: bool,
+        sector: SectorSize,
+    ) -> Result<Self, SysError> {
         let device = open(&name(index), File::options().read(true).write(true))?;
         let flags = sys::LO_FLAGS_DIRECT_IO | if read_only { sys::LO_FLAGS_READ_ONLY } else { 0 };
         let attaching = || format!("attach loop{index}");
-        sys::loop_configure(&device, backing, BLOCK_SIZE, flags, label).doing(attaching)?;
+        sys::loop_configure(&device, backing, sector.0, flags, label).doing(attaching)?;
         Self::describe(index, &sys::loop_status(&device).doing(attaching)?, label)
     }
 
@@ -113,13 +126,28 @@ impl Device {
 
     /// A discard punches a hole in the backing file, which gives a thick volume's space away.
     pub fn forbid_discard(&self) -> Result<(), SysError> {
+        self.set_unused_key(true)?;
         if self.discards()? { forbid_discard(self.loop_index()?) } else { Ok(()) }
+    }
+
+    /// Old kernels take a device with a key for encrypted, and refuse its discards. With no cipher the data is as it was.
+    fn set_unused_key(&self, has_key: bool) -> Result<(), SysError> {
+        if kernel_version() >= IGNORES_KEY {
+            return Ok(());
+        }
+        let device = self.open()?;
+        let mut info = sys::loop_status(&device).at("inspect", &self.path())?;
+        if std::mem::replace(&mut info.key_size, has_key.into()) == info.key_size {
+            return Ok(());
+        }
+        sys::loop_set_status(&device, info).at("set the discards of", &self.path())
     }
 
     /// Newer kernels refuse this. Discards then return with the volume's next device.
     pub fn try_allow_discard(&self) {
+        let _ = self.set_unused_key(false);
         if matches!(self.discards(), Ok(false)) {
-            let most = u32::MAX - u32::MAX % BLOCK_SIZE;
+            let most = u32::MAX - u32::MAX % SectorSize::OF_LOOPS.0;
             let _ = fs::write(attribute(&self.name, "queue/discard_max_bytes"), most.to_string());
         }
     }

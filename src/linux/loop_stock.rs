@@ -23,6 +23,7 @@ use super::{
     Device, Doing, SysError, loop_device,
     sys::{self, LoopRequest},
 };
+use crate::volume::SectorSize;
 
 /// Far above what `losetup` reaches, and within the minor numbers left by `loop.max_part=63`.
 const INDEXES: Range<u32> = 8192..16384;
@@ -113,13 +114,20 @@ impl LoopStock {
     }
 
     /// `label` marks the device as Berth's. With `discards`, it can punch holes in the file.
-    pub fn attach(&self, file: &Path, label: &str, read_only: bool, discards: bool) -> Result<Device, SysError> {
+    pub fn attach(
+        &self,
+        file: &Path,
+        label: &str,
+        read_only: bool,
+        discards: bool,
+        sector: SectorSize,
+    ) -> Result<Device, SysError> {
         let backing = File::options().read(true).write(!read_only).open(file).at("open", file)?;
         let mut tries = 1;
         let device = loop {
             let spare = if discards { None } else { self.shelf.spares.lock().pop() };
             let index = spare.map_or_else(|| self.shelf.add_device(), Ok)?;
-            match Device::configure_loop(index, &backing, label, read_only) {
+            match Device::configure_loop(index, &backing, label, read_only, sector) {
                 Ok(device) => break device,
                 Err(error) => {
                     self.order(Chore::Remove(index));

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use super::{
     Doing, SysError,
     device::{self, read_attribute},
-    mapper,
+    mapper, stack,
 };
 
 const DEADLINE: Duration = Duration::from_secs(5);
@@ -81,7 +81,12 @@ pub fn scan(likely: Option<&[PathBuf]>) -> Result<Vec<(PathBuf, Label)>, SysErro
     let mut names = device::names_in(Path::new("/sys/class/block"))?;
     names.retain(|name| likely.is_none_or(|likely| likely.contains(&path(name))) && may_hold_a_group(name));
     names.sort();
-    Ok(probe_all(names, read_label).into_iter().filter_map(|(name, label)| Some((path(&name), label.ok()??))).collect())
+    // A label inside a volume is its user's.
+    let probe = |name: &str| match stack::volume_under(name).map_err(io::Error::other)? {
+        Some(_) => Ok(None),
+        None => read_label(name),
+    };
+    Ok(probe_all(names, probe).into_iter().filter_map(|(name, label)| Some((path(&name), label.ok()??))).collect())
 }
 
 fn read_labels(disks: &[PathBuf]) -> Result<Vec<Option<Label>>, SysError> {
@@ -106,17 +111,13 @@ pub fn seqno(disks: &[PathBuf]) -> Option<u64> {
         .max()?
 }
 
-/// A label inside a volume is its user's. One on a part of a RAID or multipath device is that device's.
+/// A label on a part of a RAID or multipath device is that device's.
 fn may_hold_a_group(name: &str) -> bool {
-    let whole = std::fs::canonicalize(device::attribute(name, ".."))
-        .ok()
-        .filter(|_| device::attribute(name, "partition").exists());
-    let whole = whole.as_deref().and_then(Path::file_name).and_then(|whole| whole.to_str()).unwrap_or(name);
     let holders = device::names_in(&device::attribute(name, "holders")).unwrap_or_default();
     is_connected(name.as_ref())
         && !["sr", "fd", "zram"].iter().any(|kind| name.starts_with(kind))
         && !mapper::is_suspended(name)
-        && device::volume_on(whole).is_none()
+        && device::volume_on(name).is_none()
         && !mapper::is_logical_volume(name)
         && holders.iter().all(|holder| mapper::is_logical_volume(holder))
 }

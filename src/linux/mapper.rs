@@ -1,10 +1,13 @@
 //! Device-mapper devices: finding a volume's, and laying a read-only view over one.
 
-use std::{process::Command, time::Duration};
+use std::{
+    process::Command,
+    time::{Duration, Instant},
+};
 
 use super::{
     Device, Doing, SysError, command,
-    device::{self, read_attribute},
+    device::{self, RELEASE_WAIT, read_attribute},
 };
 use crate::volume::VolumeId;
 
@@ -74,6 +77,18 @@ pub fn add_view(volume: &str, base: &Device) -> Result<(), SysError> {
 pub fn resize_view(volume: &str, base: &Device) -> Result<(), SysError> {
     dmsetup("load", &view(volume), &["--readonly", "--table", &table(base)?])?;
     dmsetup("resume", &view(volume), &["--nolockfs"]).map(drop)
+}
+
+/// Whether any process, filesystem or device has it open, once udev has had a moment to let go.
+pub fn stays_open(device: &Device) -> Result<bool, SysError> {
+    let (name, start) = (device.mapper_name.as_deref().unwrap_or_default(), Instant::now());
+    while dmsetup("info", name, &["--columns", "--noheadings", "--options", "open"])?.trim() != "0" {
+        if start.elapsed() > RELEASE_WAIT {
+            return Ok(true);
+        }
+        std::thread::sleep(RELEASE_WAIT / 20);
+    }
+    Ok(false)
 }
 
 /// Fails while the device is open.

@@ -19,6 +19,7 @@ pub mod mapper;
 pub mod mount;
 mod mount_flags;
 mod mountinfo;
+mod stack;
 mod sys;
 pub mod thin_map;
 mod throttle;
@@ -27,8 +28,9 @@ pub mod wipe;
 
 pub use block_map::BlockMap;
 pub use cgroup::{CgroupName, Unenforceable};
-pub use device::{Counters, Device, DeviceNumber, counters, volume_on, whole_devices};
+pub use device::{Counters, Device, DeviceNumber, counters, sector_size, volume_on, whole_devices};
 pub use error::{Doing, SysError};
+pub use loop_device::can_forbid_discard;
 pub use loop_stock::LoopStock;
 pub use mount_flags::{BadMountFlags, MountFlags};
 pub use mountinfo::{Mount, MountTable};
@@ -38,4 +40,8 @@ pub fn random<const N: usize>() -> Result<[u8; N], SysError> {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).map_err(std::io::Error::other).doing(|| "draw a random number".into())?;
     Ok(bytes)
+}
+
+pub fn unix_nanos() -> u64 {
+    std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos().try_into().unwrap_or(u64::MAX)
 }

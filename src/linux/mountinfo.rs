@@ -18,7 +18,7 @@ pub struct Mount {
     pub is_shared: bool,
     pub device: DeviceNumber,
     root: PathBuf,
-    source: PathBuf,
+    pub(super) source: PathBuf,
     superblock_options: String,
 }
 

@@ -51,8 +51,11 @@ pub const LO_FLAGS_DIRECT_IO: u32 = 16;
 pub struct LoopInfo {
     pub backing_device: u64,
     pub backing_inode: u64,
-    rdevice_offset_limit: [u64; 3],
-    number_and_encryption: [u32; 3],
+    /// Set if what backs it is a device, and no file.
+    pub backing_block_device: u64,
+    offset_and_limit: [u64; 2],
+    number_and_cipher: [u32; 2],
+    pub key_size: u32,
     pub flags: u32,
     file_name: [[u8; 32]; 2],
     unused: [u64; 14],

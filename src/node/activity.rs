@@ -21,6 +21,8 @@ struct Activity {
     readers: usize,
     /// When it was made for a transfer that has not begun.
     unread_since: Option<Instant>,
+    /// The pool's write mark when it was lent.
+    loan_mark: Option<u64>,
     /// Cancels the job that fills the volume.
     job: Option<CancellationToken>,
     failure: Option<NodeError>,
@@ -43,7 +45,14 @@ impl Drop for Reading<'_> {
 
 impl Activities {
     fn with<T>(&self, id: VolumeId, edit: impl FnOnce(&mut Activity) -> T) -> T {
-        let new = || Activity { touched: Instant::now(), readers: 0, unread_since: None, job: None, failure: None };
+        let new = || Activity {
+            touched: Instant::now(),
+            readers: 0,
+            unread_since: None,
+            loan_mark: None,
+            job: None,
+            failure: None,
+        };
         edit(self.all.lock().entry(id).or_insert_with(new))
     }
 
@@ -77,6 +86,14 @@ impl Activities {
 
     pub fn is_unread(&self, id: VolumeId) -> bool {
         self.holds(id, |activity| activity.unread_since.is_some_and(|since| since.elapsed() < UNREAD_LIFE))
+    }
+
+    pub fn note_loan(&self, id: VolumeId, mark: u64) {
+        self.with(id, |activity| activity.loan_mark = Some(mark));
+    }
+
+    pub fn is_mark_of_loan(&self, id: VolumeId, mark: u64) -> bool {
+        self.with(id, |activity| *activity.loan_mark.get_or_insert(mark) == mark)
     }
 
     pub fn read(&self, id: VolumeId) -> Reading<'_> {

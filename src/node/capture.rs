@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::{Node, NodeError, OpenPool, presence::Presence};
 use crate::{
     linux::{
-        Device, Doing, SysError, durable, freeze,
+        self, Device, Doing, SysError, durable, freeze,
         image::{self, Buffer, Image, LARGEST_IO, Sink},
     },
     pool::{Lasting, PoolError},
@@ -28,9 +28,8 @@ pub struct Subject {
     /// Where its filesystem is mounted.
     mount: Option<PathBuf>,
     writable_devices: Vec<Device>,
-    pub is_in_use: bool,
-    /// It has a writer that no freeze stops.
-    is_unstoppable: bool,
+    /// What can write to it, if anything.
+    pub user: Option<String>,
 }
 
 impl Node {
@@ -42,28 +41,20 @@ impl Node {
             return Err(NodeError::CannotCopy("a growth of its filesystem was cut short; stage it once".into()));
         }
         let presence = Presence::survey(self, id)?;
-        let writable_devices: Vec<_> = pool.store.devices(id)?.into_iter().filter(|device| !device.read_only).collect();
         let staged = presence.any_mount().map(|mount| mount.path.clone());
-        let mount = staged.clone().filter(|_| volume.kind != Kind::Block);
-        let mut is_unstoppable = volume.kind == Kind::Block
-            && presence.targets().any(|(path, _)| presence.at(path).is_none_or(|(_, device)| !device.read_only));
-        for device in &writable_devices {
-            is_unstoppable |= !device.ours || (mount.is_none() && device.is_claimed()?);
-        }
+        let user = match staged {
+            Some(_) => Some(format!("it is still staged on the node {}", self.location)),
+            None => self.possible_writer(&pool, id)?.map(|why| format!("on the node {}, {why}", self.location)),
+        };
+        let writable_devices: Vec<_> = pool.store.devices(id)?.into_iter().filter(|device| !device.read_only).collect();
+        let mount = staged.filter(|_| volume.kind != Kind::Block);
         // Flushed now, and not by LVM while all other volumes wait for their turn.
         match &mount {
             Some(mount) => freeze::write_back(mount),
             None => writable_devices.iter().try_for_each(|device| durable::sync(&device.path())),
         }
         .unwrap_or_else(|error| tracing::warn!(%error, "the copy gets only what has reached the disk"));
-        Ok(Subject {
-            pool,
-            volume,
-            mount,
-            writable_devices,
-            is_in_use: is_unstoppable || staged.is_some(),
-            is_unstoppable,
-        })
+        Ok(Subject { pool, volume, mount, writable_devices, user })
     }
 
     pub(super) fn pause(&self, subject: &Subject) -> Result<Lasting<'static>, SysError> {
@@ -71,43 +62,51 @@ impl Node {
         Ok(Box::new(paused.transpose()?))
     }
 
-    /// The target must read as zeros. `sink` may get an offset twice.
-    pub(super) fn capture(&self, subject: &Subject, sink: Sink<PoolError>) -> Result<(), PoolError> {
+    /// Returns the time of what was read. The target must read as zeros, and `sink` may get an offset twice.
+    pub(super) fn capture(&self, subject: &Subject, sink: Sink<PoolError>) -> Result<u64, PoolError> {
         let Subject { pool, volume, .. } = subject;
-        if subject.is_in_use
+        if subject.user.is_some()
             && let Some(still) =
                 pool.store.still(volume, pool.ledger.spare(pool.store.as_ref())?, &|| self.pause(subject))?
         {
-            return still.image.scan(0..volume.size.0, sink);
+            return still.image.scan(0..volume.size.0, sink).map(|()| still.cut_unix_nanos);
         }
         let lacking = format!("the pool \"{}\" has no reflinks, or no room to hold its data still", volume.pool);
-        if subject.is_unstoppable {
-            let why =
-                format!("it is in use as a block device, which cannot be frozen, and {lacking}; stop its user first");
-            return Err(PoolError::Restless(why));
-        }
+        let longest = self.freezer.longest;
+        let too_slow = || {
+            let longest = humantime::format_duration(longest);
+            PoolError::Restless(format!(
+                "reading it takes longer than the {longest} that --longest-freeze allows, and {lacking}"
+            ))
+        };
 
         // Most is copied while the writer runs. The freeze lasts only for finding what has changed since.
         let mut copier = Copier { image: pool.store.open(volume.id, false)?, size: volume.size, sums: BTreeMap::new() };
-        let longest = self.freezer.longest;
         if subject.mount.is_some() && !copier.pass(longest, sink)? {
-            let longest = humantime::format_duration(longest);
-            let why = format!("reading it takes longer than the {longest} that --longest-freeze allows, and {lacking}");
-            return Err(PoolError::Restless(why));
+            return Err(too_slow());
         }
         let _paused = self.pause(subject)?;
-        let changes = || subject.writable_devices.iter().map(Device::changes).collect::<Result<Vec<_>, _>>();
-        let before = changes()?;
-        let is_whole = match subject.mount {
-            Some(_) => copier.pass(longest, sink)?,
-            None => pool.store.open_at_rest(volume)?.scan(0..volume.size.0, sink).map(|()| true)?,
+        let marks = || {
+            let devices = subject.writable_devices.iter().map(Device::changes);
+            devices.chain([pool.store.write_mark(volume.id)]).collect::<Result<Vec<_>, _>>()
         };
-        if !is_whole || changes()? != before {
-            return Err(PoolError::Restless(
+        let (before, cut) = (marks()?, linux::unix_nanos());
+        let expect_unwritten = || match (marks()? == before, &subject.mount) {
+            (true, _) => Ok(()),
+            (false, Some(_)) => Err(PoolError::Restless(
                 "it was written to during the copy, or stayed frozen for longer than --longest-freeze".into(),
-            ));
+            )),
+            (false, None) => Err(PoolError::Restless(format!(
+                "it was written to during the copy, as a block device that cannot be frozen, and {lacking}; pause its writer first"
+            ))),
+        };
+        if subject.mount.is_none() {
+            let mut checked = |offset, bytes: &[u8]| expect_unwritten().and_then(|()| sink(offset, bytes));
+            pool.store.open_at_rest(volume)?.scan(0..volume.size.0, &mut checked)?;
+        } else if !copier.pass(longest, sink)? {
+            return Err(too_slow());
         }
-        Ok(())
+        expect_unwritten().map(|()| cut)
     }
 }
 

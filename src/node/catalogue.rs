@@ -17,9 +17,9 @@ use super::{
     entries::{Entries, Entry},
 };
 use crate::{
-    linux::SysError,
+    linux::{SysError, filesystem},
     pool::{self, Backend, Hold, Host, Ledger, NoRoom, OpenError, Pool, PoolSpec},
-    volume::{Bytes, Provisioning, Selection, Sort, Volume, VolumeId, VolumeName},
+    volume::{Bytes, Kind, Needs, Provisioning, Selection, Sort, Unmet, Volume, VolumeId, VolumeName},
 };
 
 /// How often a call for another pool looks for a volume group that is away.
@@ -126,7 +126,7 @@ impl OpenPool {
 
     fn load(&self, id: VolumeId) -> Entry {
         match self.store.load(id) {
-            Ok(volume) => Entry::Sound(Arc::new(volume)),
+            Ok(volume) => Entry::Sound(Arc::new(Volume { needs: self.needs_of(&volume), ..volume })),
             Err(damage) => Entry::Damaged(format!("its record cannot be used: {damage}").into()),
         }
     }
@@ -216,9 +216,39 @@ impl OpenPool {
         volume
     }
 
+    /// Any change of the record ends a loan, since the borrower has a copy of the record too.
     pub fn save(&self, volume: Volume) -> Result<Arc<Volume>, NodeError> {
+        self.save_with_loan(Volume { lent: None, ..volume })
+    }
+
+    /// Only for making a loan, and for sealing what was lent.
+    pub fn save_with_loan(&self, volume: Volume) -> Result<Arc<Volume>, NodeError> {
         self.store.save(volume.id, &volume).map_err(|error| NodeError::unsaved(&self.spec.name, error))?;
         Ok(self.insert(volume))
+    }
+
+    /// The way to the store for all that changes a volume's data or lets others change it. A loan ends first, durably.
+    pub fn changing(&self, id: VolumeId) -> Result<&dyn Pool, NodeError> {
+        let lent = self.records(id..=id).pop().filter(|volume| volume.lent.is_some());
+        lent.map(|volume| self.save(Volume::clone(&volume))).transpose().map(|_| self.store.as_ref())
+    }
+
+    /// With what a record of an earlier release leaves out.
+    pub fn needs_of(&self, volume: &Volume) -> Needs {
+        let usual = || self.store.sector_sizes().pop().filter(|_| volume.kind == Kind::Block);
+        Needs { sector_size: volume.needs.sector_size.or_else(usual), ..volume.needs }
+    }
+
+    /// Refuses a copy that could not be used here, and otherwise gives it its sector size.
+    pub fn admit(&self, copy: Volume) -> Result<Volume, NodeError> {
+        let needs = copy.needs.as_kind(copy.kind);
+        let supported = match copy.kind {
+            Kind::Mount(kind) if !filesystem::is_supported(kind) => Err(Unmet::Filesystem(kind)),
+            _ => needs.check(Some(&self.store.sector_sizes()), Some(filesystem::kernel_version())),
+        };
+        supported.map_err(|why| NodeError::Unfit { pool: self.spec.name.clone(), why })?;
+        let copy = Volume { needs, ..copy };
+        Ok(Volume { needs: self.needs_of(&copy), ..copy })
     }
 
     /// Stores `record`, and then makes it count under `to`.

@@ -1,19 +1,16 @@
 //! Creates a volume, or finds the one that an earlier call created.
 
-use std::{path::Path, sync::Arc, time::SystemTime};
+use std::{path::Path, sync::Arc};
 
 use super::{Node, NodeError, OpenPool, restore::Remote};
 use crate::{
     linux::{
         self, SysError,
         filesystem::{self, FormatError},
+        image::Image,
     },
-    volume::{Birth, Bytes, CreateRequest, Filesystem, Kind, Phase, Settings, Sort, Volume},
+    volume::{Birth, Bytes, CreateRequest, Filesystem, Kind, Phase, SectorSize, Settings, Sort, Volume},
 };
-
-pub(super) fn unix_nanos() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos().try_into().unwrap_or(u64::MAX)
-}
 
 impl Node {
     /// A copy may be returned before it is whole.
@@ -47,12 +44,15 @@ impl Node {
         self.make_empty(&pool, Volume::new(request, size, self.birth(&pool)?))
     }
 
-    pub(super) fn make_empty(&self, pool: &OpenPool, volume: Volume) -> Result<Arc<Volume>, NodeError> {
+    pub(super) fn make_empty(&self, pool: &OpenPool, mut volume: Volume) -> Result<Arc<Volume>, NodeError> {
+        volume.needs = pool.needs_of(&volume);
         let hold = pool.book(&volume, Bytes(0))?.map_err(|why| NodeError::no_room(&volume, why))?;
         // The only call to mkfs in Berth, on space that is not yet a volume.
         let created = match volume.kind {
-            Kind::Block => pool.store.create(&volume, &hold, None),
-            Kind::Mount(kind) => pool.store.create(&volume, &hold, Some(&|data| Ok(self.format(&volume, kind, data)?))),
+            Kind::Block => pool.store.create(&mut volume, &hold, None),
+            Kind::Mount(kind) => {
+                pool.store.create(&mut volume, &hold, Some(&|data, volume| Ok(self.format(volume, kind, data)?)))
+            }
         };
         created.map_err(|error| NodeError::unmade(&volume, error))?;
         hold.keep();
@@ -62,17 +62,18 @@ impl Node {
 
     pub(super) fn birth(&self, pool: &OpenPool) -> Result<Birth, SysError> {
         let random = u32::from_ne_bytes(linux::random()?);
-        Ok(Birth { node: self.location.clone(), tag: pool.store.tag(), random, unix_nanos: unix_nanos() })
+        Ok(Birth { node: self.location.clone(), tag: pool.store.tag(), random, unix_nanos: linux::unix_nanos() })
     }
 
     /// Options can ask for what the kernel lacks, and that must fail now and not at every stage.
-    fn format(&self, volume: &Volume, kind: Filesystem, data: &Path) -> Result<(), FormatError> {
+    fn format(&self, volume: &mut Volume, kind: Filesystem, data: &Path) -> Result<(), FormatError> {
         filesystem::format(kind, data, &volume.mkfs_options)?;
         if volume.mkfs_options.is_empty() {
             return Ok(());
         }
+        volume.needs.oldest_kernel = filesystem::oldest_kernel(kind, &Image::open(data, false)?, None)?;
         let mountable = if data.is_file() {
-            let device = self.host.stock.attach(data, &volume.id.to_string(), false, false)?;
+            let device = self.host.stock.attach(data, &volume.id.to_string(), false, false, SectorSize::OF_LOOPS)?;
             let mountable = filesystem::is_mountable(kind, &device.path());
             self.host.stock.detach(&device).and(mountable)
         } else {

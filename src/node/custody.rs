@@ -58,8 +58,8 @@ impl Node {
         let subject = self.subject(id)?;
         if subject.volume.custody.is_none() || subject.volume.generation() != generation {
             return Err(NodeError::ChangingHands);
-        } else if subject.is_in_use {
-            return Err(NodeError::InUse(format!("it is still staged on the node {}", self.location)));
+        } else if let Some(user) = subject.user {
+            return Err(NodeError::InUse(user));
         }
         self.lend_as_it_lies(&subject)
     }
@@ -69,11 +69,13 @@ impl Node {
         let Remote::Offered(shape, version, feed) = remote else { return Err(NodeError::NeedsFeed(None)) };
         let (pool, generation) = (self.slot(&released.pool)?.open()?, released.generation().next());
         let phase = Phase::Arriving(Some(version));
+        // Before an older copy is set aside for it.
+        let released = &pool.admit(released.clone())?;
         let copy = match self.make_way(&pool, released.id, generation, &phase)? {
             Some(copy) if copy.filling.is_none() || self.activities.has_job(copy.id) => return Ok(copy),
             Some(copy) => self.give_up_if_hopeless(copy.id).and_then(|()| self.stored(copy.id))?.1,
             None => {
-                let copy = Volume {
+                let mut copy = Volume {
                     node: self.location.clone(),
                     size: shape.size.round_up(pool.store.step()),
                     filling: Some(Filling { version: Some(version), done: Bytes(0), total: shape.size }),
@@ -81,7 +83,7 @@ impl Node {
                     ..released.in_phase(generation, phase)
                 };
                 let hold = pool.book(&copy, Bytes(0))?.map_err(|why| NodeError::no_room(&copy, why))?;
-                pool.store.create(&copy, &hold, None).map_err(|error| NodeError::unmade(&copy, error))?;
+                pool.store.create(&mut copy, &hold, None).map_err(|error| NodeError::unmade(&copy, error))?;
                 pool.insert_measured(copy, hold)
             }
         };
@@ -148,7 +150,13 @@ impl Node {
         if !is_next || volume.lent != Some(version) || ![&Phase::Owned, &sealed].contains(&volume.phase()) {
             return Err(NodeError::Outdated("it has been staged or changed since it was copied"));
         }
-        pool.save(volume.in_phase(volume.generation(), sealed)).map(drop)
+        if *volume.phase() == Phase::Owned
+            && (self.possible_writer(&pool, id)?.is_some() || !self.is_as_lent(&pool, id)?)
+        {
+            pool.changing(id)?;
+            return Err(NodeError::Outdated("something else has opened it or written to it since it was copied"));
+        }
+        pool.save_with_loan(volume.in_phase(volume.generation(), sealed)).map(drop)
     }
 
     /// The volume is this node's, as `generation`.

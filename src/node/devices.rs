@@ -18,9 +18,10 @@ impl Node {
         if let Some(other) = devices.iter().find(|device| !device.ours && !device.read_only) {
             return Err(NodeError::InUse(format!("someone else has attached it as {:?}", other.path())));
         }
+        let store = pool.changing(volume.id)?;
         let device = match devices.into_iter().find(|device| device.ours && device.read_only == read_only) {
             Some(device) => device.cancel_detach().map(|()| device)?,
-            None => pool.store.attach(volume, read_only)?,
+            None => store.attach(volume, read_only)?,
         };
         if !device.direct_io {
             tracing::warn!(pool = %volume.pool, "the pool's filesystem refuses direct I/O, so data is cached twice");
@@ -52,6 +53,24 @@ impl Node {
             self.throttle.set(device.number, volume.settings.limits)?;
         }
         detached
+    }
+
+    /// Why something could write to a volume that is not mounted, if anything could.
+    pub(super) fn possible_writer(&self, pool: &OpenPool, id: VolumeId) -> Result<Option<String>, SysError> {
+        for device in pool.store.devices(id)?.into_iter().filter(|device| !device.read_only) {
+            let is_open = match device.mapper_name {
+                _ if !device.ours => return Ok(Some(format!("someone else has attached it as {:?}", device.path()))),
+                // Then Berth has it open itself, and it was closed when that read began.
+                Some(_) if self.activities.is_being_read(id) => false,
+                Some(_) => linux::mapper::stays_open(&device)?,
+                // Nothing else tells whether a loop device is open.
+                None => device.is_claimed()? || !self.detach(id, &device)?,
+            };
+            if is_open {
+                return Ok(Some(format!("a process or a mount still has {:?} open", device.path())));
+            }
+        }
+        Ok(None)
     }
 
     /// Picks up the devices that an earlier process left attached.

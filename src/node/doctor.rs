@@ -4,12 +4,10 @@ use std::{path::Path, sync::Arc};
 
 use super::{Checkup, Node, PoolReport, PoolTrouble};
 use crate::{
-    linux::{MountTable, Throttle, command, filesystem},
+    linux::{self, MountTable, Throttle, command, filesystem},
     pool::Backend,
-    volume::Filesystem,
+    volume::{Filesystem, KernelVersion},
 };
-
-const OLDEST_KERNEL: (u32, u32) = (5, 8);
 
 #[derive(Clone, Copy)]
 pub enum Level {
@@ -57,11 +55,12 @@ fn tools(subject: &str, programs: &[&str], package: &str, level: Level) -> Check
 
 /// All that needs no running server. `socket` lies beside the paths where volumes will be mounted.
 pub fn examine_machine(throttle: &Throttle, socket: &Path) -> Vec<Check> {
-    let (major, minor) = filesystem::kernel_version();
-    let kernel = either(
-        (major, minor) >= OLDEST_KERNEL,
-        format!("Linux {major}.{minor}"),
-        format!("Linux {major}.{minor} is too old"),
+    let running = filesystem::kernel_version();
+    let kernel = either(running >= KernelVersion::OLDEST_SUPPORTED, running, format!("{running} is too old"));
+    let discards = either(
+        linux::can_forbid_discard(),
+        "a thick volume's discards are refused",
+        format!("{running} cannot refuse a loop device's discards, so fstrim unreserves thick volumes in dir pools"),
     );
     let loops =
         either(Path::new("/dev/loop-control").exists(), "/dev/loop-control is there", "/dev/loop-control is missing");
@@ -100,6 +99,7 @@ pub fn examine_machine(throttle: &Throttle, socket: &Path) -> Vec<Check> {
             Level::Failure,
             "Run `modprobe loop`, and in a container mount the host's /dev.",
         ),
+        Check::new("reservations", discards, Level::Warning, "Upgrade to Linux 5.19 or later, or use an lvm pool."),
         tools("ext4 tools", &["mkfs.ext4", "e2fsck", "resize2fs"], "e2fsprogs", Level::Failure),
         tools("xfs tools", &["mkfs.xfs"], "xfsprogs", Level::Warning),
         tools("btrfs tools", &["mkfs.btrfs"], "btrfs-progs", Level::Warning),

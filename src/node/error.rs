@@ -8,8 +8,8 @@ use crate::{
     linux::{SysError, filesystem::FormatError, mount::MountError},
     pool::{OpenError, PoolError},
     volume::{
-        Bytes, Filesystem, Filling, Kind, Location, Mismatch, ParameterError, PoolName, SizeError, Sort, Title, Volume,
-        VolumeId, VolumeName, did_you_mean,
+        Bytes, Filesystem, Filling, Kind, Location, Mismatch, ParameterError, PoolName, SizeError, Sort, Title, Unmet,
+        Volume, VolumeId, VolumeName, did_you_mean,
     },
 };
 
@@ -61,6 +61,8 @@ pub enum NodeError {
     NodeNotAllowed(Location),
     #[error("the pool \"{pool}\" has no room for a volume of {size}: {why}")]
     NoRoom { pool: PoolName, size: Bytes, why: String },
+    #[error("the pool \"{pool}\" on this node cannot take the volume: {why}")]
+    Unfit { pool: PoolName, why: Unmet },
     #[error("the pool \"{pool}\" has no room to grow the volume to {size}: {why}")]
     NoRoomToGrow { pool: PoolName, size: Bytes, why: String },
     #[error("the volume has {size}, less than the {required} asked for; expand it through the controller first")]

@@ -21,14 +21,14 @@ impl Node {
         let (pool, mut volume) = self.sound(id)?;
         let size = range.size_after_growth(volume.kind, volume.size, pool.store.step())?;
         if size > volume.size {
-            let grown = Volume { size, lent: None, ..Volume::clone(&volume) };
+            let grown = Volume { size, ..Volume::clone(&volume) };
             let no_room = |why: &dyn ToString| NodeError::NoRoomToGrow {
                 pool: pool.spec.name.clone(),
                 size,
                 why: why.to_string(),
             };
             let hold = pool.book_change(&volume, &grown)?.map_err(|why| no_room(&why))?;
-            pool.store.provide(&grown).map_err(|error| match error {
+            pool.changing(id)?.provide(&grown).map_err(|error| match error {
                 PoolError::Full | PoolError::TooLarge => no_room(&error),
                 PoolError::NotNow(_) | PoolError::Restless(_) | PoolError::Format(_) | PoolError::System(_) => {
                     NodeError::unsaved(&pool.spec.name, error)

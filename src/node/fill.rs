@@ -111,6 +111,7 @@ impl Node {
             }
             Input::Volume(subject, _turn) => self
                 .capture(&subject, &mut |offset, bytes| writer.write(offset, bytes).map_err(PoolError::from))
+                .map(drop)
                 .map_err(|error| match error {
                     // It cannot be resumed, so there is nothing to keep.
                     PoolError::System(error) if !error.is(Errno::ENOSPC) && !cancel.is_cancelled() => {

@@ -8,7 +8,7 @@ use super::{Entry, MountPoint, Node, NodeError, OpenPool, PoolSlot, presence::Pr
 use crate::{
     linux::{Device, Mount},
     pool::{self, PoolSpec, Room, Verdict},
-    volume::{Bytes, Kind, Location, PoolName, Problem, Provisioning, Selection, Sort, Volume, VolumeId},
+    volume::{Bytes, Kind, Location, PoolName, Problem, Provisioning, SectorSize, Selection, Sort, Volume, VolumeId},
 };
 
 pub struct Summary {
@@ -59,6 +59,7 @@ pub struct PoolState {
     pub volumes: usize,
     pub snapshots: usize,
     pub trash: Bytes,
+    pub sector_sizes: Vec<SectorSize>,
 }
 
 impl Node {
@@ -174,6 +175,7 @@ impl PoolReport {
         let measure = |pool: &OpenPool| {
             pool.ledger.room(pool.store.as_ref()).map(|room| PoolState {
                 room,
+                sector_sizes: pool.store.sector_sizes(),
                 volumes: pool.count(Sort::Volume),
                 snapshots: pool.count(Sort::Snapshot),
                 trash: pool

@@ -4,10 +4,10 @@ use std::{ops::Range, sync::Arc};
 
 use nix::errno::Errno;
 
-use super::{Node, NodeError, capture::Subject};
+use super::{Node, NodeError, OpenPool, capture::Subject};
 use crate::{
-    linux::{self, image::Sink},
-    volume::{Digest, Shape, Sort, Version, Volume, VolumeId, VolumeName},
+    linux::{self, SysError, filesystem, image::Sink},
+    volume::{Digest, Kind, Shape, Sort, Version, Volume, VolumeId, VolumeName},
 };
 
 #[derive(Clone, Copy)]
@@ -40,31 +40,49 @@ impl Node {
         if let Some(id) = self.id_of(Sort::Snapshot, &name) {
             // One that served an earlier volume of this name would give old data.
             let is_current = |loan: &Loan| Some(loan.version) == resuming || self.activities.is_unread(id);
-            if let Some(loan) = Loan::of(&self.sound(id)?.1).filter(is_current) {
+            let (pool, snapshot) = self.sound(id)?;
+            if let Some(loan) = Loan::of(&self.with_needs_read(&pool, &snapshot)?).filter(is_current) {
                 self.activities.touch(id);
                 return Ok(loan);
             }
             self.delete(id)?;
         }
         let subject = self.subject(source).map_err(|error| error.of_source())?;
-        if !subject.is_in_use {
+        if subject.user.is_none() {
             return Ok(self.lend_as_it_lies(&subject)?.0);
         }
         let snapshot = self.take_snapshot(&subject, &name, None, true)?;
         self.activities.mark_unread(snapshot.id);
-        Loan::of(&snapshot).ok_or(NodeError::Interrupted)
+        Loan::of(&self.with_needs_read(&subject.pool, &snapshot)?).ok_or(NodeError::Interrupted)
     }
 
     pub(super) fn lend_as_it_lies(
         &self,
         Subject { pool, volume, .. }: &Subject,
     ) -> Result<(Loan, Arc<Volume>), NodeError> {
-        let lent = match Loan::of(volume) {
-            Some(_) => volume.clone(),
-            None => pool
-                .save(Volume { lent: Some(Version(u64::from_ne_bytes(linux::random()?))), ..Volume::clone(volume) })?,
-        };
-        Ok((Loan::of(&lent).ok_or(NodeError::Interrupted)?, lent))
+        let mut lent = self.with_needs_read(pool, volume)?;
+        if lent.id.sort() != Sort::Snapshot && (lent.lent.is_none() || !self.is_as_lent(pool, lent.id)?) {
+            let mark = pool.store.write_mark(lent.id)?;
+            lent.lent = Some(Version(u64::from_ne_bytes(linux::random()?)));
+            pool.save_with_loan(lent.clone())?;
+            self.activities.note_loan(lent.id, mark);
+        }
+        Ok((Loan::of(&lent).ok_or(NodeError::Interrupted)?, lent.into()))
+    }
+
+    /// A filesystem can gain features after `mkfs`, and an earlier release noted none.
+    fn with_needs_read(&self, pool: &OpenPool, volume: &Volume) -> Result<Volume, NodeError> {
+        let mut volume = volume.clone();
+        if let Kind::Mount(kind) = volume.kind {
+            let data = pool.store.open(volume.id, false)?;
+            volume.needs.oldest_kernel = filesystem::oldest_kernel(kind, &data, volume.needs.oldest_kernel)?;
+        }
+        Ok(volume)
+    }
+
+    /// False once something has written to it behind Berth's back. After a restart, that counts from the first look.
+    pub(super) fn is_as_lent(&self, pool: &OpenPool, id: VolumeId) -> Result<bool, SysError> {
+        Ok(self.activities.is_mark_of_loan(id, pool.store.write_mark(id)?))
     }
 
     /// Drops the temporary snapshot, if there is one.
@@ -78,7 +96,8 @@ impl Node {
         let check = || {
             let (pool, volume) = self.sound(loan.id)?;
             pool.intact_allocation(&volume)?;
-            let holds = Loan::of(&volume).is_some_and(|now| now.version == loan.version);
+            let holds = Loan::of(&volume).is_some_and(|now| now.version == loan.version)
+                && (loan.id.sort() == Sort::Snapshot || self.is_as_lent(&pool, loan.id)?);
             holds.then_some((pool, volume)).ok_or_else(|| NodeError::Transfer("its source has come into use".into()))
         };
         let (pool, volume) = check()?;

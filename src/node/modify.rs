@@ -60,13 +60,12 @@ impl Node {
         if after.settings.provisioning == Provisioning::Thick {
             self.configure_all(pool, devices, &after)?;
             if before.settings.provisioning == Provisioning::Thin {
-                pool.store.provide(&after).map_err(|error| NodeError::unsaved(&after.pool, error))?;
+                pool.changing(after.id)?.provide(&after).map_err(|error| NodeError::unsaved(&after.pool, error))?;
             }
         } else {
             devices.iter().try_for_each(|device| self.throttle.set(device.number, after.settings.limits))?;
         }
-        // A move must not go on with the old settings.
-        pool.save(Volume { lent: None, ..after })
+        pool.save(after)
     }
 
     /// A limit that the volume has already is always feasible, so going back cannot fail.

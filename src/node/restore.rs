@@ -127,22 +127,23 @@ impl Node {
         let shape = origin.shape();
         let kind = request.kind_for(&shape).ok_or(NodeError::SourceKind { has: shape.kind, wants: request.kind })?;
         let size = request.range.size_for_copy(kind, shape.size, pool.store.step())?;
+        let Shape { filesystem_size, needs, .. } = shape;
         let mut copy =
-            Volume { kind, filesystem_size: shape.filesystem_size, ..Volume::new(request, size, self.birth(&pool)?) };
+            pool.admit(Volume { kind, filesystem_size, needs, ..Volume::new(request, size, self.birth(&pool)?) })?;
         let hold = pool.book(&copy, Bytes(0))?.map_err(|why| NodeError::no_room(&copy, why))?;
 
         if let Origin::Local(subject, _) = &origin
             && Arc::ptr_eq(&subject.pool, &pool)
         {
-            let set_apart = |data: &Path| Ok(filesystem::set_apart(&copy, data)?);
-            let shared = pool.store.share(&subject.volume, &copy, &hold, &|| self.pause(subject), Some(&set_apart));
+            let set_apart = |data: &Path, copy: &mut Volume| Ok(filesystem::set_apart(copy, data)?);
+            let shared = pool.store.share(&subject.volume, &mut copy, &hold, &|| self.pause(subject), Some(&set_apart));
             if shared.map_err(|error| NodeError::unmade(&copy, error))? {
                 tracing::info!(id = %copy.id, source = %subject.volume.id, %size, "created, sharing its source's blocks");
                 return Ok(pool.insert_measured(copy, hold));
             }
         }
         copy.filling = Some(Filling { version: origin.version(), done: Bytes(0), total: shape.size });
-        pool.store.create(&copy, &hold, None).map_err(|error| NodeError::unmade(&copy, error))?;
+        pool.store.create(&mut copy, &hold, None).map_err(|error| NodeError::unmade(&copy, error))?;
         tracing::info!(id = %copy.id, %size, "created, to be filled from its source");
         let copy = pool.insert_measured(copy, hold);
         self.start_filling(pool, copy.clone(), origin.into_input());

@@ -76,15 +76,17 @@ impl Node {
         temporary: bool,
     ) -> Result<Arc<Volume>, NodeError> {
         let Subject { pool, volume, .. } = subject;
-        let snapshot = Volume { temporary, cluster, ..volume.snapshot(name, self.birth(pool)?) };
+        let mut snapshot = Volume { temporary, cluster, ..volume.snapshot(name, self.birth(pool)?) };
         let hold = pool.book(&snapshot, Bytes(0))?.map_err(|why| NodeError::no_room(&snapshot, why))?;
-        let copy = |data: &Path| {
+        let copy = |data: &Path, snapshot: &mut Volume| {
             let (image, mut buffer) = (Image::open(data, true)?, Buffer::default());
-            self.capture(subject, &mut |offset, bytes| Ok(image.write(offset, bytes, &mut buffer)?))
+            let cut = self.capture(subject, &mut |offset, bytes| Ok(image.write(offset, bytes, &mut buffer)?))?;
+            snapshot.note_cut(cut);
+            Ok(())
         };
-        let take = || -> Result<_, PoolError> {
-            let shared = pool.store.share(volume, &snapshot, &hold, &|| self.pause(subject), None)?;
-            if shared { Ok(true) } else { pool.store.create(&snapshot, &hold, Some(&copy)).map(|()| false) }
+        let mut take = || -> Result<_, PoolError> {
+            let shared = pool.store.share(volume, &mut snapshot, &hold, &|| self.pause(subject), None)?;
+            if shared { Ok(true) } else { pool.store.create(&mut snapshot, &hold, Some(&copy)).map(|()| false) }
         };
         let shared = take().map_err(|error| NodeError::unmade(&snapshot, error))?;
         tracing::info!(id = %snapshot.id, source = %volume.id, shared, "took a snapshot");

@@ -64,9 +64,12 @@ impl Node {
             if volume.custody.is_some() && consent != Some(volume.generation()) {
                 return Err(NodeError::NeedsConsent("none has given it"));
             }
-            // Both must be durable before the first write.
-            let used = Volume { lent: None, untouched: false, ..Volume::clone(&volume) };
-            let volume = if used == *volume { volume } else { pool.save(used)? };
+            // That must be durable before the first write.
+            let volume = if volume.untouched {
+                pool.save(Volume { untouched: false, ..Volume::clone(&volume) })?
+            } else {
+                volume
+            };
             let mut scaffold = Scaffold::default();
             scaffold.directory(&staging)?;
             if volume.kind == Kind::Block {
@@ -100,7 +103,7 @@ impl Node {
         // A copy of the pool, or a restore from backup, may have made the file sparse.
         if pool.intact_allocation(volume)? < volume.size
             && volume.settings.provisioning == Provisioning::Thick
-            && let Err(error) = pool.store.provide(volume)
+            && let Err(error) = pool.changing(volume.id)?.provide(volume)
         {
             tracing::warn!(%error, "the volume's space cannot be reserved again");
         }

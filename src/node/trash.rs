@@ -2,14 +2,14 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Node, NodeError, OpenPool, create::unix_nanos};
+use super::{Node, NodeError, OpenPool};
 use crate::{
     linux::{self, filesystem},
     volume::{Cause, Phase, Sort, Trash, Volume, VolumeId, VolumeName},
 };
 
 pub(super) fn unix_seconds() -> u64 {
-    unix_nanos() / 1_000_000_000
+    linux::unix_nanos() / 1_000_000_000
 }
 
 impl Node {
@@ -25,23 +25,29 @@ impl Node {
         tracing::info!(id = %volume.id, name = %volume.name, %key, %cause, "into the trash");
         // The second that has begun does not count.
         let until_unix_seconds = now.saturating_add(keep.as_secs()).saturating_add(1);
-        let trash = Trash { key, was: volume.id, cause, since_unix_seconds: now, until_unix_seconds };
+        let trash =
+            Trash { key, was: volume.id, cause, since_unix_seconds: now, until_unix_seconds, before_undelete: None };
         pool.rename(volume.id, key, Volume { trash: Some(trash), ..volume.clone() }).map(drop)
     }
 
     /// Under its old id, unless it gets a new name or is an old copy: then it becomes a pinned volume of its own.
     pub fn undelete(&self, key: VolumeId, new_name: Option<VolumeName>) -> Result<Arc<Volume>, NodeError> {
         let (pool, kept) = self.stored(key)?;
-        let Trash { was, cause, .. } = kept.trash.clone().ok_or(NodeError::NotFound(Sort::Trash))?;
+        let trash = kept.trash.clone().ok_or(NodeError::NotFound(Sort::Trash))?;
+        let (was, is_old_copy) = (trash.was, matches!(trash.cause, Cause::Superseded(_)));
+        // A crash in the first release could leave the new name here, and no id may go with another name than its own.
+        let new_name =
+            new_name.or_else(|| Some(kept.name.clone()).filter(|name| name.digest_as(was.sort()) != was.name_digest()));
         // Nobody has made an object for it yet, so no sweeper may judge it.
         let mut volume = Volume {
             id: was,
             cluster: None,
             untouched: false,
             lent: None,
+            trash: Some(Trash { before_undelete: Some(Volume::clone(&kept).into()), ..trash }),
             ..kept.in_phase(kept.generation(), Phase::Owned)
         };
-        if new_name.is_some() || matches!(cause, Cause::Superseded(_)) {
+        if new_name.is_some() || is_old_copy {
             volume.name =
                 new_name.unwrap_or_else(|| kept.name.with_suffix(&format!("-generation-{}", kept.generation())));
             let birth = self.birth(&pool)?;

@@ -1,12 +1,14 @@
 //! Which disks a pool may claim.
 
+use std::path::Path;
+
 use glob::Pattern;
 
 use super::{Backend, PoolSpec, spec::GroupSpec};
 use crate::{
     linux::{
         SysError,
-        disk::{self, Disk, NotBlank},
+        disk::{self, Attachment, Disk, NotBlank},
     },
     volume::{Bytes, PoolName, Quoted},
 };
@@ -23,17 +25,29 @@ pub struct DiskRule {
 }
 
 impl DiskRule {
+    /// Whether it can match only what the operator has named, or has linked in a directory outside /dev.
+    fn is_deliberate(&self) -> bool {
+        let is_exact = |pattern: &Pattern| !pattern.as_str().is_empty() && !pattern.as_str().contains(['*', '?', '[']);
+        let is_own_directory = |pattern: &Pattern| {
+            let dir = Path::new(pattern.as_str()).parent().and_then(|dir| dir.canonicalize().ok());
+            dir.is_some_and(|dir| !dir.starts_with("/dev"))
+        };
+        self.path.iter().chain(&self.serial).any(is_exact) || self.path.iter().any(is_own_directory)
+    }
+
     /// The first condition that the disk does not meet.
     fn objection(&self, disk: &Disk) -> Option<String> {
         let text = |what, pattern: &Option<Pattern>, value| {
             let pattern = pattern.as_ref().filter(|pattern| !pattern.matches(value))?;
             Some(format!("its {what} is not {}", Quoted(pattern.as_str())))
         };
-        let path = match &self.path {
-            Some(pattern) => {
-                (!leads_to(pattern, disk)).then(|| format!("its path is not {}", Quoted(pattern.as_str())))
-            }
-            None => disk.is_virtual.then(|| "it is a virtual device, which only a path can name".into()),
+        let path = match (&self.path, disk.attachment) {
+            (Some(pattern), _) if !leads_to(pattern, disk) => Some(format!("its path is not {}", Quoted(pattern.as_str()))),
+            (None, Attachment::Raid) => Some("it is a virtual device, which only a path can name".into()),
+            (_, Attachment::Dynamic) if !self.is_deliberate() => Some(
+                "it is a virtual or network device and may be a workload's volume, so only a path or serial with no wildcard can name it".into(),
+            ),
+            _ => None,
         };
         path.or_else(|| text("model", &self.model, &disk.model))
             .or_else(|| text("serial", &self.serial, &disk.serial))
@@ -104,7 +118,7 @@ mod tests {
             model: "Fast 980".into(),
             serial: "S1".into(),
             rotational: false,
-            is_virtual: false,
+            attachment: Attachment::Local,
         };
         let pattern = |text| Pattern::new(text).ok();
         let rule = DiskRule {
@@ -126,8 +140,20 @@ mod tests {
         ] {
             assert!(rule.objection(&other).unwrap().contains(objection), "{objection}");
         }
-        assert!(
-            DiskRule { path: None, ..rule }.objection(&Disk { is_virtual: true, ..disk }).unwrap().contains("virtual")
-        );
+
+        let [raid, dynamic] =
+            [Attachment::Raid, Attachment::Dynamic].map(|attachment| Disk { attachment, ..disk.clone() });
+        assert_eq!(rule.objection(&raid), None);
+        assert!(DiskRule { path: None, ..rule.clone() }.objection(&raid).unwrap().contains("virtual"));
+        for (path, serial, matches) in [
+            (Some("/dev/imaginary*"), "S?", false),
+            (Some("/d*/imaginary7"), "S?", false),
+            (None, "S?", false),
+            (Some("/dev/imaginary7"), "S?", true),
+            (None, "S1", true),
+        ] {
+            let rule = DiskRule { path: path.and_then(pattern), serial: pattern(serial), ..rule.clone() };
+            assert_eq!(rule.objection(&dynamic).is_none(), matches, "{path:?} {serial}");
+        }
     }
 }

@@ -132,7 +132,7 @@ pub struct Ledger {
 
 /// A booking that is undone unless it is kept.
 pub struct Hold<'a> {
-    ledger: &'a Ledger,
+    pub(super) ledger: &'a Ledger,
     id: VolumeId,
     /// `None` once kept.
     earlier: Option<Option<Booking>>,
@@ -163,9 +163,12 @@ impl Ledger {
         self.books.lock().set(id, None);
     }
 
-    /// The free space that no allocation under way is counting on.
+    /// What a copy may borrow: the free space beside all bookings and, unless the pool overcommits, all that thin volumes may still write.
     pub fn spare(&self, pool: &dyn Pool) -> Result<Bytes, SysError> {
-        Ok(self.room(pool)?.disk)
+        let (room, books) = (self.room(pool)?, self.books.lock());
+        let unwritten = bytes(books.totals.size).minus(bytes(books.totals.held + books.totals.pending));
+        let promised = if self.overcommit_percent > 100 { Bytes(0) } else { unwritten };
+        Ok(room.disk.minus(promised.minus(room.space.thin_reserve)))
     }
 
     pub fn room(&self, pool: &dyn Pool) -> Result<Room, SysError> {
@@ -255,19 +258,12 @@ impl Ledger {
             provisioned,
             promises: Bytes(i64::try_from(promisable).unwrap_or(i64::MAX).unsigned_abs()).minus(provisioned),
             reservations: size.minus(bytes(totals.thick)),
-            disk: space.free.minus(bytes(totals.pending)),
+            disk: space.free.minus(space.thin_reserve).minus(bytes(totals.pending)),
         }
     }
 }
 
 impl Hold<'_> {
-    /// What is left beside this booking and, unless the pool overcommits, all that thin volumes may still write.
-    pub fn spare(&self, pool: &dyn Pool) -> Result<Bytes, SysError> {
-        let (spare, books) = (self.ledger.spare(pool)?, self.ledger.books.lock());
-        let unwritten = bytes(books.totals.size).minus(bytes(books.totals.held + books.totals.pending));
-        Ok(if self.ledger.overcommit_percent > 100 { spare } else { spare.minus(unwritten) })
-    }
-
     /// The space has left the disk's free space.
     pub fn allocated(&self) {
         self.ledger.books.lock().edit(self.id, |booking| Booking {

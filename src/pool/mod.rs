@@ -26,7 +26,7 @@ pub use spec::{Backend, PoolSpec};
 
 use crate::{
     linux::{Device, LoopStock, SysError, filesystem::FormatError, image::Image},
-    volume::{Bytes, Location, PoolTag, Title, Volume, VolumeId},
+    volume::{Bytes, Location, PoolTag, SectorSize, Title, Volume, VolumeId},
 };
 
 /// What the pools of one node share.
@@ -50,6 +50,8 @@ pub struct Space {
     pub ready: Bytes,
     /// The part of it that is still to be wiped.
     pub unclean: Bytes,
+    /// The part of it that stays with thin volumes, however the pool is overcommitted.
+    pub thin_reserve: Bytes,
     /// Thin volumes have little or nothing left to write to.
     pub thin_is_full: bool,
     pub missing_disks: usize,
@@ -93,8 +95,8 @@ pub enum PoolError {
     System(#[from] SysError),
 }
 
-/// Fills a new volume's zeroed space, given its path.
-pub type Prepare<'a> = &'a dyn Fn(&Path) -> Result<(), PoolError>;
+/// Fills a new volume's zeroed space, given its path, and notes in its record what it has learnt.
+pub type Prepare<'a> = &'a dyn Fn(&Path, &mut Volume) -> Result<(), PoolError>;
 
 /// Something that lasts until it is dropped.
 pub type Lasting<'a> = Box<dyn Lasts + 'a>;
@@ -107,6 +109,8 @@ pub type Pause<'a> = &'a dyn Fn() -> Result<Lasting<'a>, SysError>;
 /// A volume's data as it was at one moment.
 pub struct Still<'a> {
     pub image: Image,
+    /// Nothing in it was written later.
+    pub cut_unix_nanos: u64,
     /// Dropped after the image is closed.
     _support: Lasting<'a>,
 }
@@ -121,6 +125,9 @@ pub trait Pool: Send + Sync {
     /// Sizes are multiples of this.
     fn step(&self) -> Bytes;
     fn changes_provisioning(&self) -> bool;
+
+    /// Those that a block volume can have here. The last is what a new one gets.
+    fn sector_sizes(&self) -> Vec<SectorSize>;
     fn space(&self) -> Result<Space, SysError>;
     /// Brings up to date what `space` is too hurried to measure.
     fn remeasure(&self, _thoroughly: bool) {}
@@ -139,12 +146,12 @@ pub trait Pool: Send + Sync {
     fn undo_path(&self, id: VolumeId) -> PathBuf;
 
     /// Allocates zeroed space, has `prepare` fill it, and then makes the volume exist in one step.
-    fn create(&self, volume: &Volume, hold: &Hold, prepare: Option<Prepare>) -> Result<(), PoolError>;
+    fn create(&self, volume: &mut Volume, hold: &Hold, prepare: Option<Prepare>) -> Result<(), PoolError>;
     /// As `create`, at once and out of the blocks of `source`. False, with nothing done, where that cannot be.
     fn share(
         &self,
         source: &Volume,
-        copy: &Volume,
+        copy: &mut Volume,
         hold: &Hold,
         pause: Pause,
         prepare: Option<Prepare>,
@@ -166,6 +173,9 @@ pub trait Pool: Send + Sync {
     fn adjust(&self, device: &Device, volume: &Volume) -> Result<(), SysError>;
     /// False when someone still holds the device open.
     fn detach(&self, id: VolumeId, device: &Device) -> Result<bool, SysError>;
+    /// Differs once anything has written to the volume, by any way. It may differ for no reason, too.
+    fn write_mark(&self, id: VolumeId) -> Result<u64, SysError>;
+
     /// All devices on the volume, whoever attached them, in an order in which they can be detached.
     fn devices(&self, id: VolumeId) -> Result<Vec<Device>, SysError>;
 }

@@ -6,9 +6,19 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 
-use crate::linux::{Doing, SysError};
+use crate::{
+    linux::{Doing, SysError},
+    volume::Quoted,
+};
 
-const FORMAT: u32 = 1;
+/// Every release reads it, and drops the fields that it does not know.
+const PLAIN: u32 = 1;
+/// For a record that must not lose a field. A release that lacks one of its features leaves it alone.
+const WITH_FEATURES: u32 = 2;
+
+/// A block volume in a file, with other sectors than the first release would give it.
+pub const SECTOR_SIZE: &str = "sectorSize";
+const FEATURES: [&str; 1] = [SECTOR_SIZE];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Damage {
@@ -20,8 +30,10 @@ pub enum Damage {
     Incomplete,
     #[error("its checksum does not match")]
     Checksum,
-    #[error("it has format {0}, from a newer Berth; this one reads format {FORMAT}")]
+    #[error("it has format {0}, from a newer Berth; upgrade this one")]
     Newer(u32),
+    #[error("it requires the feature {}, from a newer Berth; upgrade this one", Quoted(.0))]
+    NewerFeature(String),
     #[error("it belongs to another volume")]
     Misplaced,
 }
@@ -29,35 +41,50 @@ pub enum Damage {
 #[derive(Deserialize)]
 struct Version {
     format: u32,
+    #[serde(default)]
+    requires: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
 struct Envelope<'a> {
     format: u32,
-    /// Of `record` exactly as it stands in the file.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    requires: Vec<&'a str>,
+    /// Of those features, joined by commas, and then of `record` exactly as it stands in the file.
     sha256: String,
     #[serde(borrow)]
     record: &'a RawValue,
 }
 
-fn checksum(record: &RawValue) -> String {
-    format!("{:x}", Sha256::digest(record.get()))
+fn checksum(requires: &[&str], record: &RawValue) -> String {
+    format!("{:x}", Sha256::new_with_prefix(requires.join(",")).chain_update(record.get()).finalize())
+}
+
+fn format_for(requires: &[impl Sized]) -> u32 {
+    if requires.is_empty() { PLAIN } else { WITH_FEATURES }
 }
 
 pub fn encode(record: &impl Serialize) -> Result<Vec<u8>, SysError> {
+    encode_requiring(record, Vec::new())
+}
+
+pub fn encode_requiring(record: &impl Serialize, requires: Vec<&str>) -> Result<Vec<u8>, SysError> {
     let encoded = serde_json::value::to_raw_value(record).and_then(|record| {
-        serde_json::to_string(&Envelope { format: FORMAT, sha256: checksum(&record), record: &record })
+        let (format, sha256) = (format_for(&requires), checksum(&requires, &record));
+        serde_json::to_string(&Envelope { format, requires, sha256, record: &record })
     });
     encoded.map(|line| (line + "\n").into_bytes()).doing(|| "encode a record".into())
 }
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Damage> {
-    let Version { format } = serde_json::from_slice(bytes)?;
-    if format > FORMAT {
+    let Version { format, requires } = serde_json::from_slice(bytes)?;
+    if format > format_for(&requires) {
         return Err(Damage::Newer(format));
+    } else if let Some(unknown) = requires.iter().find(|feature| !FEATURES.contains(&feature.as_str())) {
+        return Err(Damage::NewerFeature(unknown.clone()));
     }
     let envelope: Envelope = serde_json::from_slice(bytes)?;
-    if format != FORMAT || envelope.sha256 != checksum(envelope.record) {
+    if format != format_for(&requires) || envelope.sha256 != checksum(&envelope.requires, envelope.record) {
         return Err(Damage::Checksum);
     }
     Ok(serde_json::from_str(envelope.record.get())?)
@@ -78,17 +105,21 @@ mod tests {
     #[test]
     fn no_flipped_bit_goes_unnoticed() {
         let record = ("name".to_owned(), 1_073_741_824u64);
-        let encoded = encode(&record).unwrap();
-        assert_eq!(decode::<(String, u64)>(&encoded).unwrap(), record);
-        for bit in 0..encoded.len() * 8 {
-            let mut damaged = encoded.clone();
-            damaged[bit / 8] ^= 1 << (bit % 8);
-            assert!(decode::<(String, u64)>(&damaged).is_err(), "bit {bit}");
+        for requires in [vec![], vec![SECTOR_SIZE]] {
+            let encoded = encode_requiring(&record, requires).unwrap();
+            assert_eq!(decode::<(String, u64)>(&encoded).unwrap(), record);
+            for bit in 0..encoded.len() * 8 {
+                let mut damaged = encoded.clone();
+                damaged[bit / 8] ^= 1 << (bit % 8);
+                assert!(decode::<(String, u64)>(&damaged).is_err(), "bit {bit}");
+            }
         }
     }
 
     #[test]
     fn a_newer_format_is_named_as_such() {
-        assert!(matches!(decode::<u64>(br#"{"format":2,"other":[]}"#), Err(Damage::Newer(2))));
+        assert!(matches!(decode::<u64>(br#"{"format":3,"other":[]}"#), Err(Damage::Newer(3))));
+        let later = encode_requiring(&1, vec![SECTOR_SIZE, "teleport"]).unwrap();
+        assert!(matches!(decode::<u64>(&later), Err(Damage::NewerFeature(feature)) if feature == "teleport"));
     }
 }

@@ -4,7 +4,7 @@ use std::{fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Location, Version, VolumeId};
+use super::{Location, Version, Volume, VolumeId};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -106,6 +106,9 @@ pub struct Trash {
     pub cause: Cause,
     pub since_unix_seconds: u64,
     pub until_unix_seconds: u64,
+    /// The record that counts under `key`, once the rest has been rewritten for an undelete.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub before_undelete: Option<Box<Volume>>,
 }
 
 /// What the sweeper has ordered for an orphan. Once recorded, the volume is gone for all other calls.

@@ -5,6 +5,7 @@ mod compatibility;
 mod custody;
 mod id;
 mod mkfs_options;
+mod needs;
 mod parameters;
 mod problem;
 #[cfg(test)]
@@ -21,6 +22,7 @@ pub use compatibility::{CreateRequest, Mismatch, Source};
 pub use custody::{Cause, Custody, Failover, Generation, Phase, Title, Tombstone, Trash, show_duration};
 pub use id::{BadName, Digest, PoolTag, Selection, Sort, VolumeId, VolumeName};
 pub use mkfs_options::MkfsOptions;
+pub use needs::{KernelVersion, Needs, SectorSize, Unmet};
 pub use parameters::{
     CLUSTER_KEY, Map, ParameterError, Parameters, PoolName, check_snapshot_parameters, claim_of, filesystem_of,
     is_from_sidecar, placement_of,

@@ -15,6 +15,7 @@ pub enum Ailment {
     PoolFull,
     LimitsNotInForce,
     NameClash,
+    Conflict,
 }
 
 #[derive(Clone, Debug, PartialEq)]

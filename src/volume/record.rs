@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Bytes, CreateRequest, Custody, Failover, Generation, Kind, Location, Map, MkfsOptions, Parameters, Phase, PoolName,
-    PoolTag, Provisioning, Settings, Sort, Tombstone, Trash, VolumeId, VolumeName,
+    Bytes, CreateRequest, Custody, Failover, Generation, Kind, Location, Map, MkfsOptions, Needs, Parameters, Phase,
+    PoolName, PoolTag, Provisioning, Settings, Sort, Tombstone, Trash, VolumeId, VolumeName,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -25,6 +25,8 @@ pub struct Volume {
     pub settings: Settings,
     /// The device size that the filesystem was last made or grown for.
     pub filesystem_size: Bytes,
+    #[serde(flatten)]
+    pub needs: Needs,
     /// What it is a copy or a snapshot of.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<VolumeId>,
@@ -71,6 +73,7 @@ pub struct Shape {
     pub kind: Kind,
     pub size: Bytes,
     pub filesystem_size: Bytes,
+    pub needs: Needs,
 }
 
 /// What makes a new id and record unlike any other.
@@ -105,6 +108,7 @@ impl Volume {
             size,
             settings,
             filesystem_size: size,
+            needs: Needs::default(),
             source: request.source_id(),
             filling: None,
             lent: None,
@@ -139,8 +143,23 @@ impl Volume {
     /// The record as it counts under the name that it is stored by. `None` if it is another's.
     pub fn stored_as(self, key: VolumeId) -> Option<Self> {
         match &self.trash {
+            Some(Trash { key: its, before_undelete: Some(kept), .. }) if *its == key => {
+                Self::clone(kept).stored_as(key)
+            }
             Some(trash) if trash.key == key => Some(Self { id: key, tombstone: None, ..self }),
             _ => (self.id == key).then_some(Self { trash: None, ..self }),
+        }
+    }
+
+    /// An expansion that crashed before its record was written is completed, never cut back.
+    pub fn with_length(self, length: Bytes) -> Self {
+        if length > self.size { Self { size: length, lent: None, ..self } } else { self }
+    }
+
+    /// A snapshot's time is that of its content: nothing in it was written later.
+    pub fn note_cut(&mut self, unix_nanos: u64) {
+        if self.id.sort() == Sort::Snapshot {
+            self.created_unix_nanos = unix_nanos;
         }
     }
 
@@ -175,7 +194,7 @@ impl Volume {
     }
 
     pub fn shape(&self) -> Shape {
-        Shape { kind: self.kind, size: self.size, filesystem_size: self.filesystem_size }
+        Shape { kind: self.kind, size: self.size, filesystem_size: self.filesystem_size, needs: self.needs }
     }
 
     /// Whether its writes must never lack space. Nothing writes to a snapshot.

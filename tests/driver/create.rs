@@ -170,15 +170,3 @@ fn validation_confirms_only_what_the_volume_is() {
     assert!(!confirms("xfs", Mode::SingleNodeWriter, &[]));
     assert!(!confirms("block", Mode::SingleNodeWriter, &[]));
 }
-
-#[test]
-fn a_filesystem_gets_no_feature_that_the_kernel_lacks() {
-    for (launcher, has_it) in [(vec![], true), (vec!["setarch", "--uname-2.6"], false)] {
-        let mut berth = Server::with_pool("");
-        berth.launcher = launcher;
-        berth.crash_and_restart();
-        let id = berth.create(&Spec::new("data", "xfs", MI)).unwrap().volume_id;
-        let features = run("xfs_db", &["-r", "-c", "version", text(&berth.file(&id, "data.img"))]);
-        assert_eq!(features.contains("BIGTIME"), has_it, "{features}");
-    }
-}

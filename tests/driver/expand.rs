@@ -138,8 +138,9 @@ fn a_failed_growth_is_undone_and_the_volume_still_mounts() {
     write_data(&at.target, 1).unwrap();
     berth.unmount(&at);
     berth.expand(&at.id, 256 * MI).unwrap();
-    berth.sandbox.intercept("resize2fs", "dd if=/dev/zero of=\"$1\" bs=4096 count=2 conv=fsync; exit 1");
+    berth.sandbox.intercept("resize2fs", "dd if=/dev/zero of=\"$1\" bs=4096 count=2 conv=fsync && touch torn; exit 1");
     berth.mount(&at);
+    assert!(berth.path("torn").exists(), "the growth was never tried");
     assert_data(&at.target, 1);
     assert!(!berth.file(&at.id, "growth.undo").exists());
 }

@@ -75,3 +75,22 @@ fn json_logs_have_a_span_for_each_call() {
     ];
     assert_eq!(seen, expected);
 }
+
+/// csi-sanity skips the specs of a capability that is not advertised.
+#[test]
+fn every_capability_is_advertised() {
+    let berth = Server::with_pool("");
+    let controller = call(berth.controller().controller_get_capabilities(csi::ControllerGetCapabilitiesRequest {}))
+        .unwrap()
+        .capabilities;
+    let node = call(berth.node().node_get_capabilities(csi::NodeGetCapabilitiesRequest {})).unwrap().capabilities;
+    assert_eq!((controller.len(), node.len()), (14, 7));
+}
+
+#[test]
+fn making_the_image_names_a_program_that_is_missing() {
+    let sandbox = Sandbox::new();
+    let output =
+        std::process::Command::new("scripts/make-rootfs.sh").arg(sandbox.path("root")).arg("absent").output().unwrap();
+    assert!(!output.status.success() && String::from_utf8(output.stderr).unwrap().contains("absent is not installed"));
+}

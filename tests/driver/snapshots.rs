@@ -160,8 +160,6 @@ fn a_refusal_is_final_and_leaves_nothing() {
     let berth = Server::on_disk("ext4", GI, ",size=100Mi");
     let raw = berth.provide(&Spec::new("raw", "block", 8 * MI));
     let large = berth.create(&Spec::new("large", "ext4", 60 * MI)).unwrap().volume_id;
-    refused(berth.snapshot("s", &raw.id), FailedPrecondition, &["block device", "reflinks"]);
-    refused(berth.create(&Spec::new("c", "block", 0).from(&raw.id)), FailedPrecondition, &["block device"]);
     refused(berth.snapshot("s", &large), FailedPrecondition, &["no room"]);
     refused(berth.create(&Spec::new("c", "ext4", 0).from(&large)), ResourceExhausted, &["no room"]);
     refused(berth.create(&Spec::new("c", "xfs", 0).from(&large)), InvalidArgument, &["ext4", "xfs"]);
@@ -197,6 +195,7 @@ fn the_client_takes_lists_restores_and_deletes() {
         (&taken["id"], &"block".into(), &taken["sizeBytes"])
     );
     assert_eq!(berth.json(&["volume", "create", "twin", "--from-volume", "db", "--size", "16Mi"])["source"], id);
+    assert_eq!(berth.json(&["snapshot", "list", "--volume", "twin"]), serde_json::json!([]));
     assert_eq!(berth.json(&["pool", "list"])[0]["snapshots"], 1);
     berth.json(&["snapshot", "delete", "nightly"]);
     assert!(String::from_utf8_lossy(&berth.berth(&["snapshot", "get", "nightly"]).stderr).contains("no such snapshot"));

@@ -95,4 +95,20 @@ fn trash_expires_across_a_restart() {
     berth.crash_and_restart();
     eventually("it has expired", || trash(&berth).len() == 1);
     assert_eq!((&trash(&berth)[0]["name"], berth.on_disk_count()), (&json!("long"), 1));
+    let kept = berth.inventory().unwrap()[2][0].deleted.clone().unwrap();
+    assert_eq!(kept.until_unix_seconds - kept.since_unix_seconds, 3601);
+}
+
+#[test]
+fn an_entry_that_an_earlier_release_renamed_comes_back_under_that_name() {
+    let mut berth = Server::with_pool("");
+    let spec = Spec::new("db", "block", 4 * MI).with("keepDeletedFor", "1h");
+    deleted_with_data(&berth, &spec, 1);
+    let key = trash(&berth)[0]["id"].as_str().unwrap().to_owned();
+    edit_record(&berth.file(&key, "record.json"), |record| record["name"] = "new".into());
+    berth.crash_and_restart();
+    berth.undelete(&key).unwrap();
+    let at = berth.paths(berth.json(&["volume", "get", "new"])["id"].as_str().unwrap(), &spec);
+    berth.mount(&at);
+    assert_data(&at.target, 1);
 }

@@ -103,15 +103,9 @@ fn run_script(berth: &mut Server, states: &[String], fatal: u64, aftermath: fn(&
     crashes
 }
 
-pub fn count_steps(berth: &mut Server) {
-    run("cc", &["-shared", "-fPIC", "-o", text(&berth.path("crash_at.so")), "tests/faults/crash_at.c"]);
-    berth.launcher = vec!["env", "LD_PRELOAD=./crash_at.so"];
-    berth.crash_and_restart();
-}
-
 /// `aftermath` is what else befalls the machine while the driver is dead. Returns the number of crashes.
 pub fn crash_at(mut berth: Server, steps: impl Iterator<Item = u64>, aftermath: fn(&Sandbox)) -> usize {
-    count_steps(&mut berth);
+    berth.count_steps();
     let mut states = vec![state(&berth)];
     states.extend(SCRIPT.iter().map(|act| act(&berth).map(|()| state(&berth)).unwrap()));
     let runs = steps.map(|fatal| run_script(&mut berth, &states, fatal, aftermath));

@@ -4,14 +4,14 @@ use std::{fs, path::Path, sync::Arc};
 
 use tonic::Code::*;
 
-use crate::{await_clean, is_all_zeros, pool_field, serve_group, soil, support::*, used_group};
+use crate::{await_clean, pool_field, serve_group, soil, support::*, used_group};
 
 /// Takes all the room, and says whether it reads as zeros. It is soiled before it is given back.
 fn all_room_is_zeros(berth: &Server) -> bool {
     await_clean(berth);
     let at = berth.provide(&Spec::new("all", "block", berth.capacity(&[])));
     let clean = is_all_zeros(&at.target);
-    soil(&at.target);
+    crate::soil_with(&at.target, true);
     berth.unmount(&at);
     berth.delete(&at.id).unwrap();
     clean

@@ -4,16 +4,10 @@ use std::{fs, sync::Arc};
 
 use tonic::Code::*;
 
-use crate::{await_clean, claiming, is_all_zeros, nvme, pool_field, serve_group, soil, support::*};
+use crate::{await_clean, claiming, map_device, nvme, pool_field, serve_group, soil, support::*, used_group};
 
 fn reason(disks: &serde_json::Value, field: &str, value: &str) -> String {
     disks.as_array().unwrap().iter().find(|disk| disk[field] == value).unwrap()["reason"].as_str().unwrap().into()
-}
-
-fn map_device(sandbox: &Sandbox, name: &str, table: &str) -> String {
-    let name = format!("{}-{name}", sandbox.group().replace('-', "--"));
-    run("dmsetup", &["--noudevsync", "create", &name, "--table", table]);
-    format!("/dev/dm-{}", run("dmsetup", &["info", "-c", "--noheadings", "-o", "minor", &name]))
 }
 
 /// Writes a configuration whose rule matches all that is linked in `devices`, and returns its name.
@@ -67,6 +61,58 @@ fn only_a_blank_disk_is_claimed_and_the_others_keep_every_byte() {
     assert!(reason(&listed, "serial", "disk0").contains("mounted at"));
     assert!(is_all_zeros(&berth.provide(&Spec::new("all", "block", berth.capacity(&[]))).target));
     assert!(before[..7] == names[..7].iter().map(content).collect::<Vec<_>>());
+}
+
+#[test]
+fn no_rule_claims_what_lies_on_a_volume_and_no_wildcard_what_may_be_one() {
+    let berth = serve_group(&used_group(&[256 * MI]), ",assumeClean=true");
+    let (sandbox, other) = (&berth.sandbox, Server::with_pool(""));
+    let attach = |file: &std::path::Path| {
+        // Under a name that the sandbox cleans up, and that tells nothing of the volume.
+        let alias = tempfile::Builder::new().suffix(".device").tempfile_in(sandbox.path("")).unwrap().keep().unwrap().1;
+        run("mount", &["--bind", text(file), text(&alias)]);
+        run("losetup", &["--find", "--show", text(&alias)])
+    };
+    let over_logical_volume = attach(&berth.provide(&Spec::new("raw", "block", 64 * MI)).target);
+    let below = attach(&other.provide(&Spec::new("raw", "block", 64 * MI)).target);
+    let mapped = map_device(sandbox, "stacked", &format!("0 131072 linear {below} 0"));
+    let in_files = ["ext4", "btrfs"].map(|kind| {
+        let file = other.provide(&Spec::new(kind, kind, 256 * MI)).target.join("image");
+        fs::File::create(&file).unwrap().set_len(64 << 20).unwrap();
+        attach(&file)
+    });
+    let plain = sandbox.blank_disk("plain", 64 * MI);
+
+    let verdict = |rule: &str, disk: &str| {
+        fs::write(sandbox.path("rule.yaml"), format!("pools: [{{name: new, lvm: new, disks: [{{path: '{rule}'}}]}}]"))
+            .unwrap();
+        reason(&berth.json(&["disk", "list", "--config", "rule.yaml"]), "path", disk)
+    };
+    for disk in [&over_logical_volume, &mapped, &in_files[0], &in_files[1]] {
+        assert!(verdict(disk, disk).contains("lies on the volume v-"), "{disk}: {}", verdict(disk, disk));
+    }
+    assert!(verdict("/dev/*", &plain).contains("may be a workload's volume"));
+    assert!(verdict(&plain, &plain).starts_with("would be claimed"));
+    for disk in [&over_logical_volume, &in_files[0], &in_files[1]] {
+        run("losetup", &["--detach", disk]);
+    }
+}
+
+#[test]
+fn a_volume_group_inside_a_volume_is_not_taken_for_the_pool() {
+    let other = Server::with_pool("");
+    let (sandbox, alias) = (&other.sandbox, other.path("alias.device"));
+    fs::write(&alias, "").unwrap();
+    run("mount", &["--bind", text(&other.provide(&Spec::new("raw", "block", 64 * MI)).target), text(&alias)]);
+    let inner = run("losetup", &["--find", "--show", text(&alias)]);
+    run("vgcreate", &["--devices", &inner, sandbox.group(), &inner]);
+    let before = fs::read(&inner).unwrap();
+
+    let pool = format!("default=lvm:{}", sandbox.group());
+    let berth = Server::launch(sandbox, "second", &["serve", "--pool", &pool]);
+    refused(berth.create(&Spec::new("data", "block", MI)), Unavailable, &["no disk holds"]);
+    assert!(fs::read(&inner).unwrap() == before);
+    run("losetup", &["--detach", &inner]);
 }
 
 #[test]

@@ -10,11 +10,12 @@ mod cleaning;
 mod disks;
 mod faults;
 mod groups;
+mod old_kernel;
 mod reboot;
 mod thin;
 mod transfers;
 
-use std::{fs, io::Read, path::Path, sync::Arc};
+use std::{fs, path::Path, sync::Arc};
 
 use support::*;
 
@@ -31,24 +32,25 @@ fn serve_group(sandbox: &Arc<Sandbox>, options: &str) -> Server {
     Server::serve(sandbox, &["--pool", &format!("default=lvm:{}{options}", sandbox.group())])
 }
 
-/// Leaves data in each MiB of a device.
-fn soil(device: &Path) {
+/// Leaves data in each MiB of a device. With `at_edges` also at both ends of each, where a disk has its signatures.
+fn soil_with(device: &Path, at_edges: bool) {
     let file = fs::File::options().write(true).open(device).unwrap();
     let size = std::io::Seek::seek(&mut &file, std::io::SeekFrom::End(0)).unwrap();
-    for offset in (200_000..size).step_by(1 << 20) {
+    let places = &[200_000, 0, (1 << 20) - 6][..if at_edges { 3 } else { 1 }];
+    for offset in (0..size).step_by(1 << 20).flat_map(|start| places.iter().map(move |place| start + place)) {
         std::os::unix::fs::FileExt::write_all_at(&file, b"secret", offset).unwrap();
     }
     file.sync_all().unwrap();
 }
 
-fn is_all_zeros(device: &Path) -> bool {
-    let (mut file, mut chunk, zeros) = (fs::File::open(device).unwrap(), vec![0; 1 << 20], vec![0; 1 << 20]);
-    while file.read_exact(&mut chunk).is_ok() {
-        if chunk != zeros {
-            return false;
-        }
-    }
-    true
+fn soil(device: &Path) {
+    soil_with(device, false);
+}
+
+fn map_device(sandbox: &Sandbox, name: &str, table: &str) -> String {
+    let name = format!("{}-{name}", sandbox.group().replace('-', "--"));
+    run("dmsetup", &["--noudevsync", "create", &name, "--table", table]);
+    format!("/dev/dm-{}", run("dmsetup", &["info", "-c", "--noheadings", "-o", "minor", &name]))
 }
 
 fn pool_field(berth: &Server, field: &str) -> i64 {

@@ -10,7 +10,7 @@ machine() {
   DISK_DIR=$(mktemp -d -p "$work")
   export DISK_DIR
   for stage in $1; do
-    REVERSE=$([ "$stage" != rebooted ] || echo 1) tests/guest/boot.sh \
+    REVERSE=$([ "$stage" != rebooted ] || echo 1) KERNEL_RELEASE=$([ "$stage" != old-kernel ] || echo bullseye) tests/guest/boot.sh \
       "$(printf '%q ' env ${BERTH_SOAK:+BERTH_SOAK=1} "BERTH_SEED=${BERTH_SEED:-1}" "$PWD/tests/guest/run.sh" --inside "$stage" "${@:2}")" 2>&1 |
       sed -u "s/^/$stage: /"
   done
@@ -20,10 +20,11 @@ if [ "${1:-}" != --inside ]; then
   work=$(mktemp -d -t berth-guest.XXXXXX)
   trap 'wait; rm -rf "$work"' EXIT
   export DISKS="64G 512M 512M 512M 512M 512M 128M:discards 128M:ignores" MEM=3072 TIMEOUT=$((${BERTH_SOAK:+5400} + 1200))
-  tests/guest/boot.sh
+  tests/guest/boot.sh >/dev/null
   scripts/make-rootfs.sh "$work/rootfs" "$1"
-  machines=("disks rebooted" "shared sanity containers")
+  machines=("disks rebooted old-kernel" "shared sanity containers")
   [ -z "${BERTH_SOAK:-}" ] || machines=(faults sanity)
+  [ -z "${STAGES:-}" ] || machines=("$STAGES")
   runs=()
   for stages in "${machines[@]}"; do
     machine "$stages" "$@" "$work/rootfs" &
@@ -35,7 +36,7 @@ fi
 
 stage=$2 berth=$3 sanity=$4 driver=$5 guest=$6 rootfs=$7
 export TMPDIR=/run/scratch RUST_TEST_THREADS=2
-[ "$stage" = rebooted ] || mkfs.ext4 -q -E nodiscard,assume_storage_prezeroed=1 /dev/disk0
+[[ $stage = rebooted || $stage = old-kernel ]] || mkfs.ext4 -q -O ^orphan_file -E nodiscard,assume_storage_prezeroed=1 /dev/disk0
 mkdir $TMPDIR
 mount /dev/disk0 $TMPDIR
 busybox ip link set lo up
@@ -53,10 +54,13 @@ driver_tests() {
 
 case $stage in
   disks)
-    "$guest" --skip after_the_reboot
+    "$guest" --skip after_the_reboot --skip on_the_old_kernel
     ;;
   rebooted)
     "$guest" after_the_reboot
+    ;;
+  old-kernel)
+    "$guest" on_the_old_kernel
     ;;
   faults)
     "$guest" --nocapture faults::

@@ -2,7 +2,7 @@
 
 use tonic::Code::*;
 
-use crate::{is_all_zeros, serve_group, support::*, used_group};
+use crate::{serve_group, support::*, used_group};
 
 fn thin(name: &str, size: i64) -> Spec {
     Spec::new(name, "block", size).with("provisioning", "thin")
@@ -21,11 +21,11 @@ fn the_thin_pool_grows_in_time_and_refuses_new_volumes_when_nearly_full() {
     write_data(&at.target, 1).unwrap();
     assert!(berth.capacity(&[]) >= room - 96 * MI);
     // Three times what the pool starts with.
-    write(&at, 1, 190);
+    write(&at, 1, 189);
     eventually("it is healthy", || !berth.stats(&at).unwrap().volume_condition.unwrap().abnormal);
     berth.create(&thin("second", 4 * MI)).unwrap();
 
-    write(&at, 191, 32);
+    write(&at, 190, 32);
     eventually("it shows", || {
         berth.stats(&at).unwrap().volume_condition.unwrap().message.contains("full or nearly so")
     });
@@ -72,4 +72,33 @@ fn metadata_is_grown_before_it_runs_out() {
     (0..48_000).for_each(|chunk| std::os::unix::fs::FileExt::write_all_at(&file, &[1; 4096], chunk << 16).unwrap());
     file.sync_all().unwrap();
     eventually("the metadata has grown", || metadata() == "4.00m");
+}
+
+#[test]
+fn a_thick_snapshot_leaves_the_thin_pool_room_to_grow() {
+    let berth = serve_group(&used_group(&[256 * MI]), ",assumeClean=true");
+    let source = berth.provide(&Spec::new("thick", "ext4", 32 * MI));
+    write_data(&source.target, 1).unwrap();
+    let at = berth.provide(&thin("thin", 160 * MI));
+    // A copy from an LVM snapshot asks this program first, and so can be held.
+    berth.sandbox.intercept("dumpe2fs", "touch waiting; until [ -e go ]; do sleep 0.1; done; exec $REAL \"$@\"");
+    std::thread::scope(|scope| {
+        let snapshot = scope.spawn(|| berth.snapshot("moment", &source.id));
+        eventually("the copy has begun", || berth.path("waiting").exists() || snapshot.is_finished());
+        let written = std::panic::catch_unwind(|| write(&at, 0, 160));
+        std::fs::write(berth.path("go"), "").unwrap();
+        written.unwrap();
+        snapshot.join().unwrap().unwrap();
+    });
+}
+
+#[test]
+fn in_an_overcommitted_pool_thick_volumes_leave_it_its_next_growth() {
+    let berth = serve_group(&used_group(&[512 * MI]), ",overcommit=10,assumeClean=true");
+    let at = berth.provide(&thin("thin", GI));
+    write(&at, 0, 30);
+    let source = berth.create(&Spec::new("thick", "block", 208 * MI)).unwrap().volume_id;
+    refused(berth.snapshot("moment", &source), FailedPrecondition, &["no room"]);
+    berth.create(&Spec::new("rest", "block", berth.capacity(&[]))).unwrap();
+    write(&at, 30, 60);
 }

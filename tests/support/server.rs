@@ -18,6 +18,9 @@ use super::{Client, Mounted, Sandbox, Spec, eventually, text};
 
 pub const BERTH: &str = env!("CARGO_BIN_EXE_berth");
 
+/// A launcher under which the kernel calls itself 2.6.
+pub const OLD_KERNEL: [&str; 2] = ["setarch", "--uname-2.6"];
+
 pub struct Server {
     /// The words after the program's name. Change them before a restart.
     pub args: Vec<String>,
@@ -142,6 +145,15 @@ impl Server {
 
     pub fn restart_with(&mut self, flags: &[&str]) {
         self.args.extend(flags.iter().map(|flag| (*flag).into()));
+        self.crash_and_restart();
+    }
+
+    /// Restarts it so that the file CRASH_AT can kill it. tests/faults/crash_at.c says how.
+    pub fn count_steps(&mut self) {
+        if !self.path("crash_at.so").exists() {
+            super::run("cc", &["-shared", "-fPIC", "-o", text(&self.path("crash_at.so")), "tests/faults/crash_at.c"]);
+        }
+        self.launcher = vec!["env", "LD_PRELOAD=./crash_at.so"];
         self.crash_and_restart();
     }
 

@@ -49,6 +49,11 @@ groups:
         expr: sum(increase(berth_volume_arrivals_total{outcome="replaced"}[1h])) > 0
         labels: {severity: warning}
         annotations: {summary: 'A volume has lost its node and is now empty.'}
+      - alert: BerthVolumeConflict
+        expr: max(berth_volume_conflicts) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: 'Several nodes have the same volume. Run berth doctor.'}
       - alert: BerthSweepHalted
         expr: max(berth_sweep_halted) == 1
         labels: {severity: critical}

@@ -46,7 +46,9 @@ template:
     enableServiceLinks: false
     terminationGracePeriodSeconds: 1
     securityContext: {runAsNonRoot: true, runAsUser: 65532, seccompProfile: {type: RuntimeDefault}}
-    {{- include "berth.scheduling" (list . (pick .Values.node "tolerations" "priorityClassName")) | nindent 4 }}
+    # A guard names its node, so no other taint concerns it. Karpenter would ignore one that tolerated them all.
+    tolerations: [{operator: Exists, effect: NoExecute}]
+    {{- include "berth.scheduling" (list . (pick .Values.node "priorityClassName")) | nindent 4 }}
     containers:
       - name: guard
         image: {{ .Values.images.berth | quote }}

@@ -54,6 +54,8 @@ spec:
         berth.csi.local/group: node{{ $suffix }}
       annotations:
         berth.csi.local/config: {{ sha256sum $config }}
+        # The agent must outlast the pods of a node that is scaled down, to send their data on.
+        cluster-autoscaler.kubernetes.io/enable-ds-eviction: "false"
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false

@@ -104,6 +104,7 @@ impl Kubernetes {
         let doubts = [
             (volume.name.is_empty(), "its record is unreadable"),
             (volume.temporary || in_transfer, "it is in transfer"),
+            (directory.conflict(id).is_some(), "several nodes have it"),
             (volume.cluster.is_empty(), "it was made by hand"),
             (volume.cluster != identity, "it was made for another cluster"),
             (census.is_awaited(volume), "what it was made for still exists"),

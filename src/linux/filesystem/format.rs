@@ -5,13 +5,13 @@ use std::{path::Path, process::Command, sync::OnceLock, time::Duration};
 use super::{CommandError, is_present, needs_small_sectors};
 use crate::{
     linux::{SysError, command},
-    volume::{Filesystem, MkfsOptions, ParameterError},
+    volume::{Filesystem, KernelVersion, MkfsOptions, ParameterError},
 };
 
 const DEADLINE: Duration = Duration::from_secs(100);
 const QUESTION_DEADLINE: Duration = Duration::from_secs(10);
 
-pub type Version = (u32, u32);
+type Version = (u32, u32);
 
 /// Features that newer `mkfs.xfs` turn on: flag, name, and the first kernel and xfsprogs with it.
 const XFS_FEATURES: [(&str, &str, Version); 6] = [
@@ -45,10 +45,10 @@ impl FormatError {
 
 /// Formats a file that reads as zeros throughout. After an error the file must be thrown away.
 pub fn format(filesystem: Filesystem, file: &Path, options: &MkfsOptions) -> Result<(), FormatError> {
-    let (kernel, tools) = (kernel_version(), tools_version(filesystem));
+    let tools = tools_version(filesystem);
     let mkfs = |options| {
         let mut mkfs = Command::new(format!("mkfs.{filesystem}"));
-        command::run(mkfs.args(arguments(filesystem, options, kernel, tools)).arg(file), DEADLINE)
+        command::run(mkfs.args(arguments(filesystem, options, tools)).arg(file), DEADLINE)
     };
     let no_options = MkfsOptions::default();
     match mkfs(options) {
@@ -67,8 +67,18 @@ pub fn format(filesystem: Filesystem, file: &Path, options: &MkfsOptions) -> Res
     Ok(())
 }
 
-/// Berth's defaults, then the user's options. Nothing discards, and no feature outruns the kernel.
-fn arguments(filesystem: Filesystem, options: &MkfsOptions, kernel: Version, tools: Version) -> Vec<String> {
+/// Berth's defaults, then the user's options. Nothing discards, and the result mounts on any supported kernel.
+fn arguments(filesystem: Filesystem, options: &MkfsOptions, tools: Version) -> Vec<String> {
+    let parts_of = |flag: &str| -> Vec<&str> {
+        let values = options.flags().filter(|(given, _)| *given == flag).filter_map(|(_, value)| value);
+        values.flat_map(|value| value.split(',')).collect()
+    };
+    // Whoever asks for a newer feature of XFS gets those that it builds on.
+    let asked = XFS_FEATURES.into_iter().filter(|(flag, name, _)| {
+        filesystem == Filesystem::Xfs && parts_of(flag).iter().any(|part| [*name, &format!("{name}=1")].contains(part))
+    });
+    let KernelVersion(major, minor) = KernelVersion::OLDEST_SUPPORTED;
+    let kernel = asked.map(|(.., since)| since).max().unwrap_or((major, minor));
     let lacks = |in_kernel, in_tools| kernel < in_kernel && tools >= in_tools;
     let mut defaults: Vec<(&str, String)> = Vec::new();
     let mut add = |flag, value: &str| defaults.push((flag, value.into()));
@@ -102,10 +112,7 @@ fn arguments(filesystem: Filesystem, options: &MkfsOptions, kernel: Version, too
     };
     // mkfs.xfs refuses an option that is given twice.
     let name = |part: &str| part.split('=').next().map(str::to_owned);
-    let given = |flag: &str, value: &str| {
-        let parts = options.flags().filter(|(given, _)| *given == flag).filter_map(|(_, value)| value);
-        parts.flat_map(|value| value.split(',')).any(|part| name(part) == name(value))
-    };
+    let given = |flag: &str, value: &str| parts_of(flag).iter().any(|part| name(part) == name(value));
     let kept =
         defaults.iter().filter(|(flag, value)| !given(flag, value)).map(|(flag, value)| (*flag, Some(value.as_str())));
     let all = kept.chain(options.flags().filter(|(flag, _)| !switches.contains(flag)));
@@ -122,9 +129,10 @@ fn arguments(filesystem: Filesystem, options: &MkfsOptions, kernel: Version, too
         .collect()
 }
 
-pub fn kernel_version() -> Version {
+pub fn kernel_version() -> KernelVersion {
     let release = nix::sys::utsname::uname().map(|names| names.release().to_string_lossy().into_owned());
-    release.ok().as_deref().and_then(first_version).unwrap_or_default()
+    let (major, minor) = release.ok().as_deref().and_then(first_version).unwrap_or_default();
+    KernelVersion(major, minor)
 }
 
 /// (0, 0) when the program does not say, which asks for nothing that an old one lacks.
@@ -154,23 +162,27 @@ mod tests {
     use super::*;
     use crate::volume::Kind;
 
-    fn line(filesystem: Filesystem, options: &str, kernel: Version, tools: Version) -> String {
-        arguments(filesystem, &MkfsOptions::parse(Kind::Mount(filesystem), options).unwrap(), kernel, tools).join(" ")
+    fn line(filesystem: Filesystem, options: &str, tools: Version) -> String {
+        arguments(filesystem, &MkfsOptions::parse(Kind::Mount(filesystem), options).unwrap(), tools).join(" ")
     }
 
     #[test]
-    fn no_feature_is_newer_than_the_kernel() {
-        assert_eq!(line(Filesystem::Xfs, "", (5, 10), (6, 8)), "-q -f -K -s size=4096 -i nrext64=0");
-        assert_eq!(line(Filesystem::Xfs, "", (5, 10), (5, 13)), "-q -f -K -s size=4096");
-        assert_eq!(line(Filesystem::Xfs, "", (6, 13), (6, 13)), "-q -f -K -s size=4096");
-        assert!(line(Filesystem::Ext4, "", (5, 10), (1, 47)).contains("-O ^orphan_file"));
-        assert!(line(Filesystem::Btrfs, "", (5, 15), (6, 19)).contains("-O ^block-group-tree"));
+    fn each_newer_feature_that_the_tools_know_is_turned_off() {
+        assert_eq!(line(Filesystem::Xfs, "", (5, 9)), "-q -f -K -s size=4096");
+        assert_eq!(
+            line(Filesystem::Xfs, "", (6, 8)),
+            "-q -f -K -s size=4096 -m bigtime=0 -m inobtcount=0 -i nrext64=0"
+        );
+        assert!(line(Filesystem::Xfs, "", (6, 13)).ends_with("-i exchange=0 -n parent=0 -m metadir=0"));
+        assert!(line(Filesystem::Ext4, "", (1, 47)).contains("-O ^orphan_file"));
+        assert!(line(Filesystem::Btrfs, "", (6, 19)).contains("-O ^block-group-tree"));
     }
 
     #[test]
     fn the_users_options_merge_with_the_defaults() {
-        assert_eq!(line(Filesystem::Ext4, "-E stride=4", (6, 1), (1, 46)), "-q -F -b 4096 -m 0 -E nodiscard,stride=4");
-        assert_eq!(line(Filesystem::Xfs, "-K -i nrext64=1", (5, 10), (6, 8)), "-q -f -K -s size=4096 -i nrext64=1");
+        assert_eq!(line(Filesystem::Ext4, "-E stride=4", (1, 46)), "-q -F -b 4096 -m 0 -E nodiscard,stride=4");
+        assert_eq!(line(Filesystem::Xfs, "-K -i nrext64=1", (6, 8)), "-q -f -K -s size=4096 -i nrext64=1");
+        assert_eq!(line(Filesystem::Xfs, "-m bigtime", (6, 8)), "-q -f -K -s size=4096 -i nrext64=0 -m bigtime");
     }
 
     #[test]

@@ -3,6 +3,7 @@
 mod btrfs_identity;
 mod ext4_layout;
 pub mod ext4_offline;
+mod features;
 mod format;
 mod free_space;
 
@@ -17,6 +18,7 @@ use nix::{errno::Errno, sys::statvfs::statvfs};
 use super::command::CommandError;
 use super::{Device, Doing, Mount, SysError, sys};
 use crate::volume::{Bytes, Filesystem, Kind, Volume};
+pub use features::oldest_kernel;
 pub use format::{FormatError, format, kernel_version};
 pub use free_space::used_blocks;
 
@@ -53,6 +55,11 @@ pub fn set_apart(copy: &Volume, data: &Path) -> Result<(), SysError> {
     } else {
         Ok(())
     }
+}
+
+/// Whether this kernel has the filesystem at all, if need be as a module.
+pub fn is_supported(filesystem: Filesystem) -> bool {
+    sys::load_filesystem(filesystem.name(), Path::new("/")) != Err(Errno::ENODEV)
 }
 
 /// Whether this kernel accepts the filesystem's features and geometry.

@@ -4,7 +4,7 @@ use std::{fs::File, os::unix::fs::MetadataExt, path::Path};
 
 use super::{DATA, DirPool, SCRATCH, SHARED, classify};
 use crate::{
-    linux::{Doing, SysError, durable, extents, image::Image},
+    linux::{self, Doing, SysError, durable, extents, image::Image},
     pool::{Hold, Pause, Pool, PoolError, Prepare, Still},
     volume::{Bytes, Sort, Volume},
 };
@@ -22,21 +22,22 @@ impl DirPool {
         Ok(extents::reflink(&image.file, &image.file).is_ok().then_some(image))
     }
 
-    /// Returns how much is shared.
-    fn reflink(&self, source: &Volume, to: &File, pause: Pause) -> Result<Bytes, SysError> {
+    /// Returns how much is shared, and as of when.
+    fn reflink(&self, source: &Volume, to: &File, pause: Pause) -> Result<(Bytes, u64), SysError> {
         let path = self.file(source.id, DATA);
         let from = File::open(&path).at("open", &path)?;
         [&from, to].into_iter().try_for_each(extents::overwrite_block_by_block).at("prepare", &path)?;
         let paused = pause()?;
         extents::reflink(&from, to).at("share the blocks of", &path)?;
+        let cut = linux::unix_nanos();
         drop(paused);
-        Ok(Bytes(to.metadata().at("measure a copy of", &path)?.blocks() * 512))
+        Ok((Bytes(to.metadata().at("measure a copy of", &path)?.blocks() * 512), cut))
     }
 
     pub(super) fn create_sharing(
         &self,
         source: &Volume,
-        copy: &Volume,
+        copy: &mut Volume,
         hold: &Hold,
         pause: Pause,
         prepare: Option<Prepare>,
@@ -45,16 +46,22 @@ impl DirPool {
         if endangers_thick || self.blank_for_reflink().map_err(classify)?.is_none() {
             return Ok(false);
         }
-        let both_owe = [source, copy].iter().all(|it| it.id.sort() == Sort::Volume)
+        let both_owe = [source, &*copy].iter().all(|it| it.id.sort() == Sort::Volume)
             && extents::is_on_btrfs(&self.claim.directory).at("inspect", &self.root)?;
-        let unseen =
-            if both_owe { self.sharing.borrow(source.size, || hold.spare(self))? } else { Some(self.sharing.begin()) };
+        let unseen = if both_owe {
+            self.sharing.borrow(source.size, || hold.ledger.spare(self))?
+        } else {
+            Some(self.sharing.begin())
+        };
         let Some(_unseen) = unseen else { return Ok(false) };
         let mark = |path: &Path| durable::private_file(path).and_then(|_| durable::sync_parent(path));
         mark(&self.file(source.id, SHARED)).map_err(classify)?;
-        let seed = |data: &File| {
+        let seed = |data: &File, copy: &mut Volume| {
             durable::private_file(&self.dir(SCRATCH, copy.id).join(SHARED))?;
-            self.reflink(source, data, pause).map(|shared| self.sharing.add([source.id, copy.id], shared))
+            let (shared, cut) = self.reflink(source, data, pause)?;
+            self.sharing.add([source.id, copy.id], shared);
+            copy.note_cut(cut);
+            Ok(())
         };
         self.create_from(copy, hold, &seed, prepare).map(|()| true)
     }
@@ -70,7 +77,8 @@ impl DirPool {
         let Some(unseen) = self.sharing.borrow(allocated, || Ok(spare.min(self.space()?.free)))? else {
             return Ok(None);
         };
-        self.sharing.add([], self.reflink(source, &image.file, pause)?.minus(allocated));
-        Ok(Some(Still { image, _support: Box::new(unseen) }))
+        let (shared, cut_unix_nanos) = self.reflink(source, &image.file, pause)?;
+        self.sharing.add([], shared.minus(allocated));
+        Ok(Some(Still { image, cut_unix_nanos, _support: Box::new(unseen) }))
     }
 }

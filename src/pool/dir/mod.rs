@@ -29,7 +29,7 @@ use super::{
 };
 use crate::{
     linux::{Device, Doing, SysError, durable, extents, image::Image},
-    volume::{Bytes, Location, PoolTag, Provisioning, Title, Volume, VolumeId},
+    volume::{Bytes, Location, PoolTag, Provisioning, SectorSize, Title, Volume, VolumeId},
 };
 
 const VOLUMES: &str = "volumes";
@@ -42,7 +42,7 @@ const UNDO: &str = "growth.undo";
 const SHARED: &str = "shared";
 
 /// Gives a new, empty file its first content.
-type Seed<'a> = &'a dyn Fn(&File) -> Result<(), SysError>;
+type Seed<'a> = &'a dyn Fn(&File, &mut Volume) -> Result<(), SysError>;
 
 pub struct DirPool {
     root: PathBuf,
@@ -90,28 +90,38 @@ impl DirPool {
         }
     }
 
-    fn create_from(&self, volume: &Volume, hold: &Hold, seed: Seed, prepare: Option<Prepare>) -> Result<(), PoolError> {
+    fn create_from(
+        &self,
+        volume: &mut Volume,
+        hold: &Hold,
+        seed: Seed,
+        prepare: Option<Prepare>,
+    ) -> Result<(), PoolError> {
         self.build(volume, hold, seed, prepare).inspect_err(|_| self.discard_scratch(volume.id))?;
         Ok(durable::sync(&self.root.join(VOLUMES)).inspect_err(|_| drop(self.remove(volume.id)))?)
     }
 
-    fn build(&self, volume: &Volume, hold: &Hold, seed: Seed, prepare: Option<Prepare>) -> Result<(), PoolError> {
+    fn build(&self, volume: &mut Volume, hold: &Hold, seed: Seed, prepare: Option<Prepare>) -> Result<(), PoolError> {
         let dir = self.dir(SCRATCH, volume.id);
         let (data_path, record_path) = (dir.join(DATA), dir.join(RECORD));
         fs::create_dir(&dir).at("create", &dir).map_err(classify)?;
-        let mut record = durable::private_file(&record_path).map_err(classify)?;
-        record.write_all(&record::encode(volume)?).at("write", &record_path).map_err(classify)?;
         let data = durable::private_file(&data_path).map_err(classify)?;
         extents::overwrite_in_place(&data).at("prepare", &data_path)?;
-        seed(&data).map_err(classify)?;
+        seed(&data, volume).map_err(classify)?;
+        let write_record = |volume: &Volume| {
+            let mut record = durable::private_file(&record_path)?;
+            record.write_all(&encode(volume)?).at("write", &record_path).map(|()| record)
+        };
+        let (planned, record) = (volume.clone(), write_record(volume).map_err(classify)?);
         data.set_len(volume.size.0).at("extend", &data_path).map_err(classify)?;
+
         let reserve =
-            || extend(&data, &data_path, volume).map(|()| volume.is_reserved().then(|| hold.allocated())).map(drop);
+            || extend(&data, &data_path, &planned).map(|()| planned.is_reserved().then(|| hold.allocated())).map(drop);
         let flush = || record.sync_all().at("flush", &record_path).and_then(|()| durable::sync(&dir)).map_err(classify);
         // Nothing counts before the rename, and reserving changes no content, so the three can overlap.
         thread::scope(|scope| {
             let (reserving, flushing) = (beside(scope, &reserve), beside(scope, &flush));
-            match (prepare.map_or(Ok(()), |prepare| prepare(&data_path)), reserving()) {
+            match (prepare.map_or(Ok(()), |prepare| prepare(&data_path, volume)), reserving()) {
                 // A full disk also fails mkfs, and is the better explanation.
                 (Err(error), reserved) => return reserved.and(Err(error)),
                 (Ok(()), reserved) if prepare.is_none() => reserved?,
@@ -120,6 +130,9 @@ impl DirPool {
             }
             data.sync_all().at("flush", &data_path).map_err(classify).and(flushing())
         })?;
+        if *volume != planned {
+            write_record(volume).map_err(classify).and_then(|_| flush())?;
+        }
         fs::rename(&dir, self.dir(VOLUMES, volume.id)).at("move", &dir).map_err(classify)
     }
 }
@@ -131,6 +144,11 @@ fn beside<'scope, T: Send + 'scope>(
 ) -> impl FnOnce() -> T {
     let started = thread::Builder::new().spawn_scoped(scope, work);
     move || started.ok().and_then(|thread| thread.join().ok()).unwrap_or_else(work)
+}
+
+fn encode(volume: &Volume) -> Result<Vec<u8>, SysError> {
+    let is_unusual = volume.needs.sector_size.is_some_and(|size| size != SectorSize::OF_LOOPS);
+    record::encode_requiring(volume, is_unusual.then_some(record::SECTOR_SIZE).into_iter().collect())
 }
 
 fn ids_in(dir: &Path) -> Result<Vec<VolumeId>, SysError> {
@@ -187,6 +205,10 @@ impl Pool for DirPool {
         true
     }
 
+    fn sector_sizes(&self) -> Vec<SectorSize> {
+        SectorSize::ALL.into()
+    }
+
     fn space(&self) -> Result<Space, SysError> {
         let stats = fstatvfs(&self.claim.directory).at("measure", &self.root)?;
         let bytes = |blocks: u64| Bytes(blocks.saturating_mul(stats.fragment_size()));
@@ -200,6 +222,7 @@ impl Pool for DirPool {
             free,
             ready: free,
             unclean: Bytes(0),
+            thin_reserve: Bytes(0),
             thin_is_full: available <= headroom,
             missing_disks: 0,
             shared_is_exposed: available < debt,
@@ -218,16 +241,12 @@ impl Pool for DirPool {
     }
 
     fn load(&self, id: VolumeId) -> Result<Volume, Damage> {
-        let mut volume = record::read::<Volume>(&self.file(id, RECORD))?.stored_as(id).ok_or(Damage::Misplaced)?;
-        // An expansion that crashed before its record was written is completed, never cut back.
-        if let Ok(footprint) = self.footprint(id) {
-            volume.size = volume.size.max(footprint.length.round_down(self.step()));
-        }
-        Ok(volume)
+        let volume = record::read::<Volume>(&self.file(id, RECORD))?.stored_as(id).ok_or(Damage::Misplaced)?;
+        Ok(volume.with_length(self.footprint(id).unwrap_or_default().length.round_down(self.step())))
     }
 
     fn save(&self, id: VolumeId, volume: &Volume) -> Result<(), SysError> {
-        let (path, content) = (self.file(id, RECORD), record::encode(volume)?);
+        let (path, content) = (self.file(id, RECORD), encode(volume)?);
         match durable::replace(&path, &content) {
             Err(error) if is_full(&error) => self.spare.replace(&path, &content).or(Err(error)),
             other => other,
@@ -265,14 +284,14 @@ impl Pool for DirPool {
         self.file(id, UNDO)
     }
 
-    fn create(&self, volume: &Volume, hold: &Hold, prepare: Option<Prepare>) -> Result<(), PoolError> {
-        self.create_from(volume, hold, &|_| Ok(()), prepare)
+    fn create(&self, volume: &mut Volume, hold: &Hold, prepare: Option<Prepare>) -> Result<(), PoolError> {
+        self.create_from(volume, hold, &|_, _| Ok(()), prepare)
     }
 
     fn share(
         &self,
         source: &Volume,
-        copy: &Volume,
+        copy: &mut Volume,
         hold: &Hold,
         pause: Pause,
         prepare: Option<Prepare>,
@@ -315,7 +334,8 @@ impl Pool for DirPool {
 
     fn attach(&self, volume: &Volume, read_only: bool) -> Result<Device, SysError> {
         let discards = read_only || volume.settings.provisioning == Provisioning::Thin;
-        self.host.stock.attach(&self.file(volume.id, DATA), &volume.id.to_string(), read_only, discards)
+        let sector = volume.needs.sector_size.unwrap_or(SectorSize::OF_LOOPS);
+        self.host.stock.attach(&self.file(volume.id, DATA), &volume.id.to_string(), read_only, discards, sector)
     }
 
     fn adjust(&self, device: &Device, volume: &Volume) -> Result<(), SysError> {
@@ -332,6 +352,12 @@ impl Pool for DirPool {
 
     fn detach(&self, _: VolumeId, device: &Device) -> Result<bool, SysError> {
         self.host.stock.detach(device)
+    }
+
+    fn write_mark(&self, id: VolumeId) -> Result<u64, SysError> {
+        let path = self.file(id, DATA);
+        let meta = fs::metadata(&path).at("inspect", &path)?;
+        Ok((meta.mtime() << 30 | meta.mtime_nsec()).cast_unsigned())
     }
 
     fn devices(&self, id: VolumeId) -> Result<Vec<Device>, SysError> {

@@ -29,13 +29,14 @@ impl Drop for Scratch<'_> {
 }
 
 impl Turn<'_> {
-    fn snapshot(&mut self, source: &Volume, name: &str, flags: &str, pause: Pause) -> Result<(), SysError> {
+    /// Returns a time just after the cut.
+    fn snapshot(&mut self, source: &Volume, name: &str, flags: &str, pause: Pause) -> Result<u64, SysError> {
         // Device-mapper freezes the other two itself, and older kernels refuse a second freeze.
         let _paused = (source.kind == Kind::Mount(Filesystem::Btrfs)).then(pause).transpose()?;
         let origin = self.group.path_of(&source.id.to_string());
         let taken = self.change(&format!("lvcreate --snapshot {flags} --addtag {} -n {name} {origin}", tags::SCRATCH));
         // An LVM that was killed at its deadline leaves the volume suspended.
-        taken.inspect_err(|_| drop(self.reload_devices(false)))
+        taken.inspect_err(|_| drop(self.reload_devices(false))).map(|()| linux::unix_nanos())
     }
 }
 
@@ -43,12 +44,12 @@ impl LvmPool {
     pub(super) fn build_sharing(
         &self,
         source: &Volume,
-        copy: &Volume,
+        copy: &mut Volume,
         pause: Pause,
         prepare: Option<Prepare>,
     ) -> Result<(), PoolError> {
         let (name, mut turn) = (copy.id.to_string(), self.turn_with(Bytes(0))?);
-        turn.snapshot(source, &name, "--setactivationskip y", pause)?;
+        copy.note_cut(turn.snapshot(source, &name, "--setactivationskip y", pause)?);
         if copy.size > self.whole(copy.id)?.size {
             turn.change(&format!("lvextend -L {}b {}", copy.size.0, self.group.path_of(&name)))?;
         }
@@ -73,10 +74,10 @@ impl LvmPool {
             Provisioning::Thick if room == Bytes(0) => return Ok(None),
             Provisioning::Thick => format!("-c 64k -l {}", layout.extents(room)),
         };
-        turn.snapshot(source, &scratch.1, &flags, pause)?;
+        let cut_unix_nanos = turn.snapshot(source, &scratch.1, &flags, pause)?;
         let device = turn.activate(&scratch.1)?;
         drop(turn);
-        Ok(Some(Still { image: self.mapped(source, &device)?, _support: Box::new(scratch) }))
+        Ok(Some(Still { image: self.mapped(source, &device)?, cut_unix_nanos, _support: Box::new(scratch) }))
     }
 
     /// Opens a device that has the data of `volume`, at rest. Where its map cannot be had, all of it is read.

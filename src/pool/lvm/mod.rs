@@ -30,8 +30,8 @@ use super::{
     spec::GroupSpec,
 };
 use crate::{
-    linux::{Device, Doing, SysError, durable, image::Image, lvm_shell::LOCK_DIR, mapper, wipe},
-    volume::{Bytes, Generation, Location, PoolTag, Provisioning, Title, Volume, VolumeId},
+    linux::{self, Device, Doing, SysError, durable, image::Image, lvm_shell::LOCK_DIR, mapper, wipe},
+    volume::{Bytes, Generation, Location, PoolTag, Provisioning, SectorSize, Title, Volume, VolumeId},
 };
 
 /// How long opening waits for disks that are quick to wipe.
@@ -153,7 +153,7 @@ impl LvmPool {
     }
 
     /// A volume that one command cannot finish is scratch until its record replaces that tag.
-    fn build(&self, volume: &Volume, hold: &Hold, prepare: Option<Prepare>) -> Result<(), PoolError> {
+    fn build(&self, volume: &mut Volume, hold: &Hold, prepare: Option<Prepare>) -> Result<(), PoolError> {
         let (name, record, scratch) = (volume.id.to_string(), tags::encode(volume)?, [tags::SCRATCH.to_owned()]);
         let is_thick = volume.settings.provisioning == Provisioning::Thick;
         let mut turn = self.turn_with(if is_thick { volume.size } else { Bytes(0) })?;
@@ -177,13 +177,18 @@ impl LvmPool {
         self.finish(turn, volume, prepare)
     }
 
-    fn finish<'a>(&'a self, mut turn: Turn<'a>, volume: &Volume, prepare: Option<Prepare>) -> Result<(), PoolError> {
+    fn finish<'a>(
+        &'a self,
+        mut turn: Turn<'a>,
+        volume: &mut Volume,
+        prepare: Option<Prepare>,
+    ) -> Result<(), PoolError> {
         let name = volume.id.to_string();
         if let Some(prepare) = prepare {
             // It stays active, which spares LVM two commands before its first use.
             let path = turn.activate(&name)?.path();
             drop(turn);
-            prepare(&path)?;
+            prepare(&path, volume)?;
             durable::sync(&path)?;
             turn = self.group.blind_turn();
         }
@@ -226,6 +231,14 @@ impl Pool for LvmPool {
         false
     }
 
+    /// None where the disks differ, since a volume then has that of the disks it happens to lie on.
+    fn sector_sizes(&self) -> Vec<SectorSize> {
+        let disks = self.group.state.lock().note.devices.clone();
+        let mut sizes: Vec<_> = disks.iter().filter_map(|disk| linux::sector_size(disk).ok()).collect();
+        sizes.dedup();
+        if sizes.len() == 1 { sizes } else { Vec::new() }
+    }
+
     fn space(&self) -> Result<Space, SysError> {
         let state = self.group.state.lock();
         let layout = &state.layout;
@@ -237,6 +250,7 @@ impl Pool for LvmPool {
             free: layout.free().plus(cleaner::being_wiped(&state)).plus(in_thin_pool).minus(known),
             ready: layout.bytes(plan::total(&state.note.clean)),
             unclean: cleaner::unclean(&state),
+            thin_reserve: thin::reserve(layout),
             thin_is_full: thin::is_nearly_full(&state),
             missing_disks: layout.missing_disks(),
             shared_is_exposed: false,
@@ -256,9 +270,7 @@ impl Pool for LvmPool {
     fn load(&self, id: VolumeId) -> Result<Volume, Damage> {
         let stored = self.group.volume(&id.to_string()).unwrap_or_default();
         let volume: Volume = tags::decode(&stored.tags)?.ok_or(Damage::Incomplete)?;
-        // An expansion that crashed before its record was written is completed, never cut back.
-        let size = volume.size.max(stored.size.round_down(self.step));
-        Volume { size, ..volume }.stored_as(id).ok_or(Damage::Misplaced)
+        Ok(volume.stored_as(id).ok_or(Damage::Misplaced)?.with_length(stored.size.round_down(self.step)))
     }
 
     fn save(&self, id: VolumeId, volume: &Volume) -> Result<(), SysError> {
@@ -315,19 +327,19 @@ impl Pool for LvmPool {
         self.group.dir.join(format!("{id}.undo"))
     }
 
-    fn create(&self, volume: &Volume, hold: &Hold, prepare: Option<Prepare>) -> Result<(), PoolError> {
+    fn create(&self, volume: &mut Volume, hold: &Hold, prepare: Option<Prepare>) -> Result<(), PoolError> {
         self.build(volume, hold, prepare).inspect_err(|_| self.discard(volume.id))
     }
 
     fn share(
         &self,
         source: &Volume,
-        copy: &Volume,
+        copy: &mut Volume,
         _: &Hold,
         pause: Pause,
         prepare: Option<Prepare>,
     ) -> Result<bool, PoolError> {
-        if [source, copy].iter().any(|volume| volume.settings.provisioning == Provisioning::Thick) {
+        if [source, &*copy].iter().any(|volume| volume.settings.provisioning == Provisioning::Thick) {
             return Ok(false);
         }
         self.build_sharing(source, copy, pause, prepare).inspect_err(|_| self.discard(copy.id)).map(|()| true)
@@ -407,6 +419,11 @@ impl Pool for LvmPool {
         let outcome =
             if device.read_only { mapper::remove(device) } else { self.group.blind_turn().set_active(&name, false) };
         Ok(outcome.inspect_err(|error| tracing::warn!(%error, "the device stays")).is_ok())
+    }
+
+    /// The counters start afresh when it is activated, so one that is not active has counted nothing.
+    fn write_mark(&self, id: VolumeId) -> Result<u64, SysError> {
+        self.devices(id)?.iter().filter(|device| !device.read_only).map(Device::changes).sum()
     }
 
     fn devices(&self, id: VolumeId) -> Result<Vec<Device>, SysError> {

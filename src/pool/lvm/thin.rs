@@ -36,6 +36,11 @@ fn headroom(layout: &Layout) -> Bytes {
     Bytes(layout.size.0 / 20).clamp(Bytes::mebi(64), Bytes::mebi(32 << 10))
 }
 
+/// What the thin volumes could write before the pool would have to grow again.
+pub fn reserve(layout: &Layout) -> Bytes {
+    pool(layout).map_or(Bytes(0), |pool| promised(layout).minus(pool.used).min(headroom(layout)))
+}
+
 pub fn is_nearly_full(state: &State) -> bool {
     let layout = &state.layout;
     // With a disk missing, LVM grows nothing.

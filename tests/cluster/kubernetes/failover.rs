@@ -9,7 +9,7 @@ use super::Lab;
 use crate::{block, support::*};
 
 /// Lets the grace period of one second pass, more than once.
-fn outlast_the_grace_period() {
+pub fn outlast_the_grace_period() {
     thread::sleep(Duration::from_millis(2500));
 }
 
@@ -43,7 +43,7 @@ fn a_node_is_lost_only_when_it_is_silent_and_the_api_server_says_so() {
     assert!(lab.api.events("VolumeReplaced").is_empty());
 }
 
-fn lose(lab: &mut Lab, node: usize) {
+pub fn lose(lab: &mut Lab, node: usize) {
     lab.nodes[node].kill();
     lab.api.delete(NODES, super::NAMES[node]);
 }

@@ -1,8 +1,10 @@
 //! A controller with a real API server. There is no kubelet or scheduler, so the tests play their parts.
 
 mod admission;
+mod conflicts;
 mod failover;
 mod guards;
+mod loans;
 mod monitoring;
 mod moves;
 mod sweeper;

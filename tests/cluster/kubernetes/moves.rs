@@ -194,7 +194,7 @@ fn the_client_moves_a_volume_that_no_pod_uses() {
     lab.fill(0, &volume, 1);
     let refusal =
         |name, node| String::from_utf8(lab.controller.berth(&["volume", "move", name, "--to", node]).stderr).unwrap();
-    assert!(refusal("pinned", "b").contains("pinned") && refusal("data", "c").contains("no room"));
+    assert!(refusal("pinned", "b").contains("is pinned to its node") && refusal("data", "c").contains("no room"));
     lab.api.create(PODS, pod("user", &["data"]));
     eventually("the pod is known", || refusal("data", "a").contains("default/user"));
     // The pod of a later claim with the same name has no hold on it.

@@ -1,5 +1,7 @@
 //! The controller's picture of the cluster: what each node last reported.
 
+mod conflicts;
+
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
@@ -8,10 +10,14 @@ use std::{
     time::Instant,
 };
 
+pub use conflicts::Conflict;
+
 use super::{Address, RouteError, link::Link};
 use crate::{
     proto::berth,
-    volume::{Ailment, Bytes, Digest, Location, Map, PoolName, Provisioning, Selection, Sort, VolumeId, VolumeName},
+    volume::{
+        Ailment, Bytes, Digest, Location, Map, Needs, PoolName, Provisioning, Selection, Sort, VolumeId, VolumeName,
+    },
 };
 
 const DOWN: &str = "its agent is not connected";
@@ -26,6 +32,8 @@ pub struct Directory {
     /// Those of pinned volumes, kept apart because most volumes have the same.
     parameters: HashMap<VolumeId, Arc<Map>>,
     distinct_parameters: HashSet<Arc<Map>>,
+    /// Of volumes with several copies: whom the PersistentVolume was last found to name.
+    owners: HashMap<VolumeId, Location>,
     by_digest: HashMap<Digest, Location>,
     /// Who has a pool that was once served under another node's name.
     heirs: HashMap<Digest, Location>,
@@ -110,23 +118,11 @@ impl Directory {
         let Some(state) = self.nodes.get_mut(node) else { return };
         state.pools = update.pools;
         let mut arrivals = Vec::new();
-        for (id, mut volume) in update.changed.into_iter().filter_map(|volume| Some((volume.id.parse().ok()?, volume)))
-        {
-            state.unconfirmed.remove(&id);
-            state.reported.insert(id);
-            if volume.custody.is_none() {
-                let parameters = std::mem::take(&mut volume.parameters);
-                let shared = self.distinct_parameters.get(&parameters).cloned().unwrap_or_else(|| Arc::new(parameters));
-                self.distinct_parameters.insert(shared.clone());
-                release(&mut self.distinct_parameters, self.parameters.insert(id, shared));
-            }
-            let copies = self.volumes.entry(id).or_insert_with(|| Vec::with_capacity(1));
-            arrivals.extend(copies.is_empty().then_some(id));
-            // A pinned volume on another node means that its disk was moved.
-            copies.retain(|(holder, copy)| holder != node && copy.custody.is_some());
-            copies.insert(0, (node.clone(), volume));
-            copies.sort_by_key(|(_, copy)| Reverse((!copy.is_arriving(), copy.generation())));
+        for (id, volume) in update.changed.into_iter().filter_map(|volume| Some((volume.id.parse().ok()?, volume))) {
+            arrivals.extend(self.copies(id).is_empty().then_some(id));
+            self.enter(id, node, volume);
         }
+        let Some(state) = self.nodes.get_mut(node) else { return };
         for id in update.removed.iter().filter_map(|id| id.parse().ok()) {
             state.reported.remove(&id);
             state.unconfirmed.insert(id);
@@ -139,12 +135,39 @@ impl Directory {
         }
     }
 
+    fn enter(&mut self, id: VolumeId, node: &Location, mut volume: berth::Volume) {
+        let is_news = self.copies(id).iter().all(|(holder, _)| holder != node);
+        if is_news {
+            self.drop_copies_of_moved_disks(id);
+        }
+        if let Some(state) = self.nodes.get_mut(node) {
+            state.unconfirmed.remove(&id);
+            state.reported.insert(id);
+        }
+        let copies = self.volumes.entry(id).or_insert_with(|| Vec::with_capacity(1));
+        copies.retain(|(holder, _)| holder != node);
+        if volume.custody.is_none() && copies.is_empty() {
+            let parameters = std::mem::take(&mut volume.parameters);
+            let shared = self.distinct_parameters.get(&parameters).cloned().unwrap_or_else(|| Arc::new(parameters));
+            self.distinct_parameters.insert(shared.clone());
+            release(&mut self.distinct_parameters, self.parameters.insert(id, shared));
+        }
+        copies.insert(0, (node.clone(), volume));
+        self.rank_copies(id);
+        if let Some(conflict) = self.conflict(id).filter(|_| is_news) {
+            tracing::error!(volume = %id, "{conflict}");
+        }
+    }
+
     pub(super) fn drop_copy(&mut self, id: VolumeId, node: &Location) {
         if let Some(state) = self.nodes.get_mut(node) {
             state.reported.remove(&id);
             state.unconfirmed.remove(&id);
         }
         self.volumes.entry(id).and_modify(|copies| copies.retain(|(holder, _)| holder != node));
+        if self.copies(id).len() < 2 {
+            self.owners.remove(&id);
+        }
         if self.copies(id).is_empty() {
             self.volumes.remove(&id);
             release(&mut self.distinct_parameters, self.parameters.remove(&id));
@@ -164,6 +187,12 @@ impl Directory {
         self.nodes.get(node)
     }
 
+    /// By the reports, which spares a source the work of an offer. The node has the last word.
+    pub fn expect_fit(&self, node: &Location, pool: &PoolName, needs: Needs) -> Result<(), RouteError> {
+        let met = self.node(node).and_then(|state| state.pool(pool)).map_or(Ok(()), |report| report.meets(needs));
+        met.map_err(|why| RouteError::Unfit { node: node.clone(), pool: pool.clone(), why })
+    }
+
     pub fn link(&self, node: &Location) -> Result<Link, RouteError> {
         let state = self.node(node).ok_or_else(|| RouteError::Unheard(format!("the node {node}")))?;
         state.link.clone().ok_or_else(|| RouteError::Unreachable { node: node.clone(), why: DOWN.into() })
@@ -172,6 +201,9 @@ impl Directory {
     /// Only a node may say that a volume is absent, so an unknown id goes to the node it names.
     /// An heir speaks for that node only when it cannot be among the peers.
     pub(super) fn route(&self, id: VolumeId, all_heard: bool) -> Result<Link, RouteError> {
+        if let Some(conflict) = self.conflict(id).filter(|conflict| conflict.owner.is_none()) {
+            return Err(RouteError::Conflict(conflict));
+        }
         let home = self.by_digest.get(&id.node_digest()).or(self.heirs.get(&id.node_digest()).filter(|_| all_heard));
         let holder = self.volume(id).map(|(holder, _)| holder).or(home);
         self.link(holder.ok_or_else(|| RouteError::Unheard("the volume's node".into()))?)
@@ -215,6 +247,7 @@ impl Directory {
 
     pub fn note_clash(&self, id: VolumeId, volume: &mut berth::Volume) {
         add_problem(volume, Ailment::NameClash, self.clash(id));
+        add_problem(volume, Ailment::Conflict, self.conflict(id).map(|conflict| conflict.to_string()));
     }
 
     /// The copies on `node`, or else those that count. Those out of reach are listed as such.
@@ -224,7 +257,7 @@ impl Directory {
             volume.parameters.extend(
                 self.parameters
                     .get(id)
-                    .filter(|_| volume.custody.is_none())
+                    .filter(|_| volume.parameters.is_empty())
                     .map(|it| Map::clone(it))
                     .unwrap_or_default(),
             );
@@ -267,12 +300,15 @@ mod tests {
         let link = Link::new(node.clone(), address.clone(), channel, tokio::sync::watch::channel(0).1);
         let changed = vec![berth::Volume { id: id.into(), ..Default::default() }];
         let mut directory = Directory::default();
-        directory.connect(link, berth::Inventory { changed, ..Default::default() });
+        directory.connect(link.clone(), berth::Inventory { changed, ..Default::default() });
         directory.disconnect(&node);
         let has_left = |directory: &Directory| directory.node(&node).unwrap().has_left();
         directory.keep_addresses(&BTreeSet::new());
         assert!(!has_left(&directory));
         directory.drop_copy(id, &node);
         assert!(has_left(&directory));
+        directory.connect(link, berth::Inventory::default());
+        directory.disconnect(&node);
+        assert!(!has_left(&directory), "its address is still among the peers");
     }
 }

@@ -1,4 +1,4 @@
-# The snapshot API's three kinds, with no schema, for the tests' own clusters.
+# The snapshot API's three kinds, with no schema, so that the sweeper's tests need give only the fields that it reads.
 kind: CustomResourceDefinition
 apiVersion: apiextensions.k8s.io/v1
 metadata:

@@ -1,0 +1,81 @@
+//! Several nodes that each take their copy for the volume, as after a disk image was cloned.
+//!
+//! A report alone takes nothing from a node that answers. A pinned volume is its recorded node's, and any
+//! other is that of the node which its PersistentVolume names.
+
+use std::{cmp::Reverse, fmt};
+
+use super::{Directory, Held};
+use crate::volume::{Location, Sort, VolumeId};
+
+#[derive(Debug, thiserror::Error)]
+pub struct Conflict {
+    pub id: VolumeId,
+    pub nodes: Vec<Location>,
+    /// `None` while it is unknown whose copy counts.
+    pub owner: Option<Location>,
+}
+
+impl fmt::Display for Conflict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let nodes: Vec<_> = self.nodes.iter().map(Location::as_str).collect();
+        write!(f, "conflict: the nodes {} each have the {} {}, and ", nodes.join(" and "), self.id.sort(), self.id)?;
+        match &self.owner {
+            Some(owner) => write!(f, "the copy on {owner} is the one in use"),
+            None => f.write_str("none is used until all but one are removed; see `berth doctor`"),
+        }
+    }
+}
+
+/// Trash keeps the custody that it had, and goes nowhere.
+fn is_pinned(id: VolumeId, (_, copy): &Held) -> bool {
+    copy.custody.is_none() || id.sort() != Sort::Volume
+}
+
+fn is_at_home((node, copy): &Held) -> bool {
+    copy.node == node.as_str()
+}
+
+impl Directory {
+    /// A pinned volume that turns up elsewhere while its node is down has had its disk moved.
+    pub(super) fn drop_copies_of_moved_disks(&mut self, id: VolumeId) {
+        let is_gone = |held: &&Held| is_pinned(id, held) && self.link(&held.0).is_err();
+        let gone: Vec<_> = self.copies(id).iter().filter(is_gone).map(|(node, _)| node.clone()).collect();
+        gone.iter().for_each(|node| self.drop_copy(id, node));
+    }
+
+    pub(in crate::cluster) fn note_owner(&mut self, id: VolumeId, node: &Location) {
+        self.owners.insert(id, node.clone());
+        self.rank_copies(id);
+    }
+
+    /// Whether this copy is known to be the volume, whatever other nodes say.
+    fn is_rightful(&self, id: VolumeId, held: &Held) -> bool {
+        held.1.is_claimed()
+            && if is_pinned(id, held) { is_at_home(held) } else { self.owners.get(&id) == Some(&held.0) }
+    }
+
+    pub(super) fn rank_copies(&mut self, id: VolumeId) {
+        let Some(mut copies) = self.volumes.get_mut(&id).filter(|copies| copies.len() > 1).map(std::mem::take) else {
+            return;
+        };
+        copies.sort_by_key(|held| {
+            Reverse((self.is_rightful(id, held), !held.1.is_arriving(), held.1.generation(), is_at_home(held)))
+        });
+        self.volumes.insert(id, copies);
+    }
+
+    /// Not the unpinned copy of a node that is down: a failover leaves one behind.
+    pub fn conflict(&self, id: VolumeId) -> Option<Conflict> {
+        let copies = Some(self.copies(id)).filter(|copies| copies.len() > 1)?;
+        let counts = |held: &&Held| held.1.is_claimed() && (is_pinned(id, held) || self.link(&held.0).is_ok());
+        let mut nodes: Vec<_> = copies.iter().filter(counts).map(|(node, _)| node.clone()).collect();
+        nodes.sort();
+        let owner = copies.first().filter(|held| self.is_rightful(id, held)).map(|(node, _)| node.clone());
+        (nodes.len() > 1).then_some(Conflict { id, nodes, owner })
+    }
+
+    pub fn conflicts(&self) -> Vec<Conflict> {
+        self.volumes.iter().filter(|(_, copies)| copies.len() > 1).filter_map(|(id, _)| self.conflict(*id)).collect()
+    }
+}
