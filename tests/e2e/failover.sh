@@ -55,6 +55,7 @@ events() { app get events --field-selector "reason=$1" -o 'jsonpath={range .item
 drain() { kube drain "$1" --ignore-daemonsets --delete-emptydir-data --timeout=240s "${@:2}" >/dev/null 2>&1 || fail "the drain has not ended"; }
 # The controllers' budget would hold a drain up too, and hide a guard that does not.
 drain_with_data() {
+  rbac_refused_nothing
   kube cordon "$1" >/dev/null
   drain "$1" --pod-selector app.kubernetes.io/component=controller
   driver rollout status --timeout=300s deployment/e2e-controller >/dev/null
@@ -62,14 +63,17 @@ drain_with_data() {
 }
 old_copies() { client volume list --deleted | jq --arg node "$1" 'map(select(.node == $node)) | length'; }
 
-# on_node_kill NODE SIGNAL PATTERN: the node has a pid namespace of its own, so only its processes are seen.
-on_node_kill() {
-  local pid
-  for pid in $(on "$1" pgrep -f "^$3"); do on "$1" kill "-$2" "$pid"; done
+# kill_on PATTERN NODE...: a node has a pid namespace of its own, so only its processes are seen.
+kill_on() {
+  local node pid killed=""
+  for node in "${@:2}"; do
+    for pid in $(on "$node" pgrep -f "^$1"); do on "$node" kill -KILL "$pid" && killed=yes; done
+  done
+  [ -n "$killed" ] || fail "there was no $1 to kill"
 }
 
 power_off() {
-  on_node_kill "$1" KILL kubelet
+  kill_on "[^ ]*kubelet " "$1"
   # shellcheck disable=SC2016 # The node's shell expands it.
   on "$1" sh -c 'for task in $(ctr -n k8s.io tasks ls -q); do ctr -n k8s.io tasks kill --all -s KILL "$task"; done' 2>/dev/null || true
 }
@@ -136,9 +140,9 @@ kills_during_a_move_lose_nothing() {
     remove pod/ledger-0
     until_prints true is_moving
     case $victim in
-      source) on_node_kill "$from" KILL "berth node" ;;
-      target) on_node_kill "$to" KILL "berth node" ;;
-      controller) for node in $first $second; do on_node_kill "$node" KILL "berth controller"; done ;;
+      source) kill_on "berth node" "$from" ;;
+      target) kill_on "berth node" "$to" ;;
+      controller) kill_on "berth controller" $first $second ;;
     esac
     is_intact_on ledger "$to"
     kube uncordon "$from" >/dev/null
@@ -219,7 +223,7 @@ the_node_returns() {
   is_intact_on fixed "$doomed"
   is_intact_on cache "$survivor"
   until_prints $((before + 2)) old_copies "$doomed"
-  same "the refusals by RBAC" "" "$(controller_logs | grep forbidden || true)"
+  rbac_refused_nothing
 }
 
 a_delete_on_a_lost_node_completes() {

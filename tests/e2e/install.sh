@@ -17,6 +17,14 @@ volume_count() { client volume list | jq length; }
 
 controller_logs() { driver logs -l app.kubernetes.io/component=controller --all-containers --tail=-1 --ignore-errors; }
 
+# Call it before anything replaces the controllers, whose logs go with them.
+rbac_refused_nothing() {
+  local logs
+  logs=$(controller_logs)
+  [ -n "$logs" ] || fail "the controllers' logs are empty"
+  same "the refusals by RBAC" "" "$(grep forbidden <<<"$logs" || true)"
+}
+
 chart() {
   "${reach[@]}" helm "$@" e2e deploy/chart --namespace berth-e2e --values tests/e2e/values.yaml "${chart_flags[@]}" >/dev/null
 }
@@ -26,10 +34,20 @@ uninstall() {
   until_prints "" driver get pods -l app.kubernetes.io/name=berth -o name
 }
 
+pools_up() { client pool list | jq 'map(select(.problem == null)) | length'; }
 driver_is_up() {
   driver rollout status --timeout=300s daemonset/e2e-node deployment/e2e-controller >/dev/null
-  pools_up() { client pool list | jq 'map(select(.problem == null)) | length'; }
   until_prints 2 pools_up
+}
+
+# The CRDs come from the Go module of external-snapshotter's client.
+install_snapshot_api() {
+  local module crds
+  module=$(go mod download -json github.com/kubernetes-csi/external-snapshotter/client/v8@v8.6.0 | jq -er .Dir)
+  crds=$(printf '%s,' "$module"/config/crd/snapshot.*.yaml)
+  kube apply -f "${crds%,}" >/dev/null
+  kube wait --for condition=Established -f "${crds%,}" >/dev/null
+  daemon cp snapshots snapshot-controller --kubeconfig "$STATE/admin.conf" --kube-api-qps 100 --kube-api-burst 200
 }
 
 # on_hosts SCRIPT: runs it on each node, among the node's processes, with the pool at /pool.
@@ -59,7 +77,7 @@ start_lab() {
   done
   scripts/install-packages.sh containerd:containerd runc:runc /usr/lib/cni/bridge:containernetworking-plugins \
     ip:iproute2 iptables:iptables busybox:busybox-static openssl:openssl pgrep:procps
-  trap 'finish; tests/e2e/lab/down.sh >/dev/null' EXIT
+  trap 'finish; [ -n "${E2E_KEEP:-}" ] || tests/e2e/lab/down.sh >/dev/null' EXIT
   tests/e2e/lab/up.sh
   reach=(nsenter -t "$(pid_of cp)" -n env KUBECONFIG="$STATE/admin.conf")
   busybox=localhost/busybox:dev
@@ -67,15 +85,15 @@ start_lab() {
   if [ -n "${E2E_IMAGE_ARCHIVE:-}" ]; then
     cp "$E2E_IMAGE_ARCHIVE" "$STATE/images/berth.tar"
   else
-    scripts/make-rootfs.sh "$STATE/rootfs/berth" "$berth_binary"
-    image berth "$STATE/rootfs/berth" '["berth"]'
+    tests/e2e/lab/image-rootfs.sh "$STATE/rootfs/berth" "$berth_binary"
+    image berth "$STATE/rootfs/berth" '"Entrypoint":["berth"]'
   fi
   for role in "${!sidecars[@]}"; do
     program=${sidecars[$role]}
     "$program" --version
     install -D "$(command -v "$program")" "$STATE/rootfs/$role/usr/bin/$program"
-    ldd "$(command -v "$program")" 2>/dev/null | grep -o '/[^ ]*' | xargs -r cp -L --parents -t "$STATE/rootfs/$role" || true
-    image "$role" "$STATE/rootfs/$role" "[\"$program\"]"
+    add_libraries "$STATE/rootfs/$role" "$(command -v "$program")"
+    image "$role" "$STATE/rootfs/$role" "\"Entrypoint\":[\"$program\"]"
   done
   for role in berth "${!sidecars[@]}"; do
     load "$role"
@@ -93,7 +111,7 @@ finish() {
     app get pods,pvc -o wide
     app get events --sort-by .lastTimestamp | tail -n 20
     driver get pods -o wide
-    driver logs -l app.kubernetes.io/name=berth -c berth --prefix --tail=20 --ignore-errors
+    driver logs -l 'app.kubernetes.io/component in (node, controller)' -c berth --prefix --tail=20 --ignore-errors
   fi
   if [ -n "${KUBECONFIG:-}" ]; then
     kube delete namespace berth-e2e-apps --timeout=120s >/dev/null
@@ -123,7 +141,8 @@ mapfile -t hosts < <(kube get nodes -o json | jq -r '.items[] | select((.spec.ta
 [ ${#hosts[@]} -ge 2 ] || fail "the cluster needs two nodes without taints"
 affinity=$(jq -cn '{nodeAffinity: {requiredDuringSchedulingIgnoredDuringExecution: {nodeSelectorTerms:
   [$ARGS.positional[] | {matchFields: [{key: "metadata.name", operator: "In", values: [.]}]}]}}}' --args "${hosts[@]:0:2}")
-chart_flags+=(--set-json "node.affinity=$affinity" --set-json "controller.affinity=$affinity")
+chart_flags+=(--set-json "controller.affinity=$affinity")
+[ -z "${KUBECONFIG:-}" ] || chart_flags+=(--set-json "node.affinity=$affinity")
 chart install
 driver apply -f - >/dev/null <<E
 kind: DaemonSet

@@ -54,9 +54,6 @@ block_ephemeral_fs_group_and_read_write_once_pod_work() {
   until_prints 2 volume_count
 }
 
-class_is() { until_prints "$2" field "pvc/$1" '{.status.currentVolumeAttributesClassName}'; }
-set_class() { patch_claim "$1" "{\"volumeAttributesClassName\": $2}"; }
-
 # `make bench` measures how closely a limit is kept. Here it only has to hold, and to move.
 a_class_change_changes_the_iops_inside_the_running_pod() {
   local pod slow fast
@@ -106,10 +103,6 @@ an_infeasible_class_shows_and_can_be_taken_back() {
   until_prints 2 volume_count
 }
 
-request_size() { patch_claim "$1" "{\"resources\": {\"requests\": {\"storage\": \"$2\"}}}"; }
-has_size() { until_prints "$2" field "pvc/$1" '{.status.capacity.storage}'; }
-mebibytes_in() { inside "$1" 'df -m /data' | awk 'END { print $(NF - 4) }'; }
-
 expansion_is_online_and_recovers_from_an_infeasible_size() {
   request_size data-db-0 600Mi
   request_size data-db-1 10Gi
@@ -158,6 +151,7 @@ kills_and_an_upgrade_disturb_no_writer() {
   disturb controllers 640Mi signal_berth KILL controller
   signal_berth STOP node
   disturb agents 680Mi signal_berth KILL node
+  rbac_refused_nothing
   chart upgrade --set logLevel=debug
   disturb upgrade 720Mi driver_is_up
   same "the certificates" "$before" "$(secrets)"
@@ -169,7 +163,7 @@ a_reinstall_finds_the_data() {
   app scale statefulset/db --replicas 0 >/dev/null
   until_prints "" field pods '{.items[*].metadata.name}'
   until_prints "" on_hosts "$loop_devices"
-  same "the refusals by RBAC" "" "$(controller_logs | grep forbidden || true)"
+  rbac_refused_nothing
   uninstall
   chart install
   driver_is_up
@@ -205,6 +199,7 @@ a_claim_deleted_by_mistake_is_undeleted() {
 }
 
 a_leak_is_swept() {
+  rbac_refused_nothing
   chart upgrade --set sweeper.interval=2s --set sweeper.grace=0s --set sweeper.limit=50 --set sweeper.orphansWithData=trash
   driver_is_up
   claim leak 300Mi
@@ -218,7 +213,7 @@ a_leak_is_swept() {
   until_prints 2 volume_count
   same "the trash" "$id orphaned" "$(client volume list --deleted | jq -r '.[].deleted | "\(.id) \(.cause)"')"
   client volume purge "$id" >/dev/null
-  same "the refusals by RBAC" "" "$(controller_logs | grep forbidden || true)"
+  rbac_refused_nothing
 }
 
 extra() { client pool list | jq -r '.[] | select(.name == "extra" and .problem == null) | "\(.node) \(.sizeBytes)"'; }
@@ -243,5 +238,5 @@ deleting_everything_leaves_nothing() {
   remove pvc --all
   until_prints 0 volume_count
   until_prints "" on_hosts "$leftovers"
-  same "the refusals by RBAC" "" "$(controller_logs | grep forbidden || true)"
+  rbac_refused_nothing
 }

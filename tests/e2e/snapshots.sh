@@ -6,22 +6,10 @@ enable_snapshots() {
     [ -z "${KUBECONFIG:-}" ] || fail "the cluster needs the snapshot CRDs and the snapshot controller"
     same "the sidecars without CRDs" "berth provisioner resizer" \
       "$(driver get deploy/e2e-controller -o 'jsonpath={.spec.template.spec.containers[*].name}')"
-    kube apply -f tests/e2e/lab/snapshot-crds.yaml >/dev/null
-    kube wait --for condition=Established -f tests/e2e/lab/snapshot-crds.yaml >/dev/null
-    daemon cp snapshots snapshot-controller --kubeconfig "$STATE/admin.conf"
+    install_snapshot_api
   fi
   chart upgrade
   driver_is_up
-}
-
-# snapshot NAME CLAIM
-snapshot() {
-  apply <<E
-kind: VolumeSnapshot
-apiVersion: snapshot.storage.k8s.io/v1
-metadata: {name: $1}
-spec: {volumeSnapshotClassName: berth-e2e, source: {persistentVolumeClaimName: $2}}
-E
 }
 
 # Puts this machine's sqlite3 into a pod, as `sqlite`.

@@ -9,6 +9,11 @@ ready() { until_prints True field "pod/$1" '{.status.conditions[?(@.type=="Ready
 remove() { app delete --timeout=180s "$@" >/dev/null; }
 patch_claim() { app patch "pvc/$1" --type merge -p "{\"spec\": $2}" >/dev/null; }
 volume_of() { kube get pv "$(field "pvc/$1" '{.spec.volumeName}')" -o 'jsonpath={.spec.csi.volumeHandle}'; }
+class_is() { until_prints "$2" field "pvc/$1" '{.status.currentVolumeAttributesClassName}'; }
+set_class() { patch_claim "$1" "{\"volumeAttributesClassName\": $2}"; }
+request_size() { patch_claim "$1" "{\"resources\": {\"requests\": {\"storage\": \"$2\"}}}"; }
+has_size() { until_prints "$2" field "pvc/$1" '{.status.capacity.storage}'; }
+mebibytes_in() { inside "$1" 'df -m /data' | awk 'END { print $(NF - 4) }'; }
 
 # container EXTRA: an idle container, as flow-style YAML with EXTRA among its keys.
 container() {
@@ -41,6 +46,16 @@ kind: Pod
 apiVersion: v1
 metadata: {name: $1}
 spec: {containers: [$(container "${4:-$mounting}")], volumes: [{name: data, $source}], ${3:-}}
+E
+}
+
+# snapshot NAME CLAIM
+snapshot() {
+  apply <<E
+kind: VolumeSnapshot
+apiVersion: snapshot.storage.k8s.io/v1
+metadata: {name: $1}
+spec: {volumeSnapshotClassName: berth-e2e, source: {persistentVolumeClaimName: $2}}
 E
 }
 

@@ -1,0 +1,9 @@
+# The emulated node's system disk matches this rule too, and must be left alone.
+nodeGroups:
+  - name: nvme
+    label: kubernetes.io/hostname
+    values: [node3]
+    pools:
+      - name: default
+        lvm: berth
+        disks: [{model: "QEMU NVMe*", minSize: 1Gi}]
