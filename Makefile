@@ -9,7 +9,7 @@ BUILT = cargo $(1) --locked --no-run --message-format json-render-diagnostics | 
 
 export PATH := $(PATH):$(abspath $(TARGET))/helm/bin:$(abspath $(TARGET))/api-server/bin
 
-.PHONY: run install test soak test-guest sanity e2e e2e-failover e2e-nomad bench lint manifests tools test-tools lvm-tools guest-tools api-server
+.PHONY: run install test soak test-guest sanity e2e e2e-failover e2e-lvm conformance e2e-nomad bench lint manifests tools test-tools lvm-tools guest-tools api-server
 
 run: install
 	$(AS_ROOT) $(PREFIX)/bin/berth serve
@@ -45,6 +45,17 @@ e2e-failover: lvm-tools
 	cargo build --locked --tests
 	$(AS_ROOT) tests/e2e/failover.sh $(TARGET)/debug/berth
 
+e2e-lvm: guest-tools
+	cargo build --locked --tests
+	$(AS_ROOT) tests/e2e/lvm.sh $(TARGET)/debug/berth
+
+# FOCUS=REGEX runs only those specs, and PARTS="parallel serial moves lvm" only those parts.
+conformance: guest-tools
+	cargo build --locked --tests
+	CGO_ENABLED=0 go -C tests/conformance test -c -vet=off -o $(abspath $(TARGET))/conformance/storage.test
+	CGO_ENABLED=0 go -C tests/conformance build -o $(abspath $(TARGET))/conformance/ ./agnhost github.com/onsi/ginkgo/v2/ginkgo
+	$(AS_ROOT) tests/conformance/run.sh $(TARGET)/debug/berth $(TARGET)/conformance
+
 e2e-nomad: test-tools
 	cargo build --locked --tests
 	$(AS_ROOT) tests/e2e/nomad.sh $(TARGET)/debug/berth
@@ -64,10 +75,11 @@ lint:
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
 	cargo clippy --locked --test guest -- -D warnings
-	shellcheck -x .ci/run $$(git ls-files '*.sh')
+	shellcheck -x .ci/run tests/e2e/lab/node-bin/* $$(git ls-files '*.sh')
 	cc -fsyntax-only -Wall -Wextra -Werror tests/faults/crash_at.c
 	go -C sanity/spec vet .
-	test -z "$$(gofmt -l sanity)"
+	CGO_ENABLED=0 go -C tests/conformance vet ./...
+	test -z "$$(gofmt -l sanity tests/conformance)"
 	scripts/install-helm.sh $(abspath $(TARGET))/helm
 	for source in generate certManager existing; do \
 	  helm lint --strict --quiet --kube-version 1.34.0 --set tls.source=$$source \

@@ -1,0 +1,2 @@
+pools:
+  - {name: default, path: /var/lib/berth-e2e-pool, size: 16Gi}
