@@ -6,4 +6,5 @@ nodeGroups:
     pools:
       - name: default
         lvm: berth
+        assumeClean: true
         disks: [{model: "QEMU NVMe*", minSize: 1Gi}]
