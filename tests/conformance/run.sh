@@ -8,13 +8,16 @@ unset KUBECONFIG
 suite_flags="--values tests/e2e/lvm-values.yaml --values tests/conformance/values.yaml"
 . tests/e2e/install.sh
 . tests/e2e/lab/guest.sh
-exclusive='\[(Serial|Disruptive)\]'
+# The last gives ten claims 30 s to bind, which leaves no room for other specs on a small machine.
+exclusive='\[(Serial|Disruptive)\]|volume-modify-stress.*should modify'
+# It deploys a volume populator and its validator, whose images are not made here.
+populator='any volume data source'
 failures=0
 
 # The suite's images cannot be pulled here, so one set of files stands in for each, under its name.
 make_images() {
   local root=$STATE/rootfs/suite name tag
-  local -A commands=([busybox]='"Cmd":["sh"]' [jessie-dnsutils]='"Cmd":["sh"]'
+  local -A commands=([busybox]='"Cmd":["sh"]' [jessie-dnsutils]='"Cmd":["sh"]' [nginx:1.14]='"Cmd":["sh"]'
     [agnhost]='"Entrypoint":["/agnhost"],"Cmd":["pause"]' [pause]='"Entrypoint":["/agnhost","pause"]')
   add_busybox "$root"
   cp --remove-destination /bin/bash "$root/bin/sh"
@@ -22,16 +25,16 @@ make_images() {
   cp "$tools/agnhost" "$root"
   add_libraries "$root" /bin/{bash,dd}
   for name in "${!commands[@]}"; do
-    tag=$("$tools/storage.test" -list-images | grep "/$name:" | sort -V | tail -n 1)
-    image "suite-$name" "$root" "${commands[$name]}" "$tag"
-    load "suite-$name"
-    suite_images+=("suite-$name")
+    tag=$("$tools/storage.test" -list-images | grep "/${name}[:-]" | sort -V | tail -n 1)
+    suite_images+=("suite-${name%:*}")
+    image "${suite_images[-1]}" "$root" "${commands[$name]}" "$tag"
+    load "${suite_images[-1]}"
   done
 }
 
 # run_part NAME PARAMETERS PROCESSES FOCUS SKIP: with a class that has these parameters, and the definition on stdin.
 run_part() {
-  local definition=$STATE/$1.yaml
+  local definition=$STATE/$1.yaml count
   { cat; echo "StorageClass: {FromExistingClassName: $1}"; } >"$definition"
   kube apply -f - >/dev/null <<E
 kind: StorageClass
@@ -48,7 +51,9 @@ E
     "$tools/storage.test" -- -kubeconfig "$STATE/admin.conf" -provider local -storage.testdriver "$definition" \
     >"$tools/$1.log" 2>&1 </dev/null || failures=$((failures + 1))
   jq -rf tests/conformance/summary.jq "$tools/$1.json" || fail "the suite did not run; see $tools/$1.log"
-  passed=$((passed + $(jq '[.[].SpecReports[] | select(.LeafNodeType == "It" and .State == "passed")] | length' "$tools/$1.json")))
+  count=$(jq '[.[].SpecReports[] | select(.LeafNodeType == "It" and .State == "passed")] | length' "$tools/$1.json")
+  ((count > 0)) || [ -n "${FOCUS:-}" ] || fail "no spec of this part has passed"
+  passed=$((passed + count))
 }
 
 definition() { cat tests/conformance/driver.yaml; }
@@ -61,12 +66,12 @@ part_serial() {
   local number
   make_ssh_key
   for number in $(seq "$NODES"); do daemon "node$number" sshd "$HERE/sshd.sh" "$STATE" "$number"; done
-  run_part serial "$xfs" 1 "$exclusive" '^$' < <(definition)
+  run_part serial "$xfs" 1 "$exclusive" "$populator" < <(definition)
 }
 
-# A volume that is not pinned can be used on another node.
+# A volume that is not pinned has no topology, and can be used on another node.
 part_moves() {
-  run_part moves "$xfs, failover: durability" 6 'pod recreation on different node' '^$' < <(definition | grep -v singleNodeVolume)
+  run_part moves "$xfs, failover: durability" 6 'pod recreation on different node' '^$' < <(definition | grep -vE 'singleNodeVolume|[Tt]opology')
 }
 
 # One spec for each kind of call, since emulation is slow.

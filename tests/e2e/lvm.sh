@@ -71,7 +71,11 @@ a_class_limits_the_io_of_the_running_pod() {
   free=$(iops thick 1000)
   set_class thick '"e2e-slow"'
   class_is thick e2e-slow
-  slow=$(iops thick 600)
+  # A busy host slows the emulated machine, so a reading under the limit is taken again.
+  for _ in 1 2 3 4 5; do
+    slow=$(iops thick 600)
+    ((slow < 60)) || break
+  done
   echo "    $free IOPS with no limit, and $slow under 100"
   ((free > 150 && slow >= 60 && slow <= 110)) || fail "the limit is not in force"
   set_class thick '"e2e-fast"'

@@ -81,5 +81,7 @@ make_ssh_key() {
   "$HERE/../../../scripts/install-packages.sh" dropbear:dropbear-bin
   mkdir -p "$STATE/ssh"
   dropbearkey -t ed25519 -f "$STATE/ssh/key" 2>/dev/null | grep '^ssh-' >"$STATE/ssh/key.pub"
+  # dropbear offers RSA even when it has no such key, and Go's client takes it.
+  dropbearkey -t rsa -f "$STATE/ssh/host-key" >/dev/null 2>&1
   dropbearconvert dropbear openssh "$STATE/ssh/key" "$STATE/ssh/key.openssh" >/dev/null 2>&1
 }

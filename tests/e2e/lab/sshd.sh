@@ -10,4 +10,4 @@ echo "command=\"sh $home/command\" $(cat "$state/ssh/key.pub")" >$home/.ssh/auth
 # The node shares /etc and root's home with the machine outside, which must not get the key.
 sed "s|^root:.*|root:x:0:0::$home:/bin/sh|" /etc/passwd >/run/passwd
 mount --bind /run/passwd /etc/passwd
-exec dropbear -F -E -s -j -k -P /run/dropbear.pid -r "$state/ssh/key" -p "10.77.0.1$2:22"
+exec dropbear -F -E -s -j -k -P /run/dropbear.pid -r "$state/ssh/key" -r "$state/ssh/host-key" -p "10.77.0.1$2:22"
