@@ -14,7 +14,7 @@ ln -sfn bin "$root/usr/sbin"
 ln -sfn usr/bin "$root/sbin"
 ln -sfn usr/lib "$root/lib"
 files=()
-for name in "$2" mke2fs e2fsck resize2fs dumpe2fs mkfs.xfs xfs_repair xfs_db xfs_logprint mkfs.btrfs btrfs \
+for name in "$2" mke2fs e2fsck e2undo resize2fs dumpe2fs mkfs.xfs xfs_repair xfs_db xfs_logprint mkfs.btrfs btrfs \
   lvm dmsetup thin_check wipefs modprobe; do
   files+=("$(command -v "$name")") || lacks "$name"
 done

@@ -92,7 +92,7 @@ proptest! {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, bytes).unwrap();
         match read_config(file.path(), &"n1".parse().unwrap()) {
-            Ok(pools) => prop_assert!(pools.iter().all(|pool| pool.overcommit_percent >= 100)),
+            Ok(config) => prop_assert!(config.pools.iter().all(|pool| pool.overcommit_percent >= 100)),
             Err(error) => prop_assert!(error.to_string().contains(&*file.path().to_string_lossy())),
         }
     }

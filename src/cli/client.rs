@@ -53,7 +53,7 @@ pub struct ReportArgs {
     #[command(flatten)]
     pub connection: Connection,
     /// How to print the result
-    #[arg(short, long, global = true, default_value = "table", value_name = "FORMAT")]
+    #[arg(short, long, global = true, default_value = "table", value_name = "FORMAT", ignore_case = true)]
     pub output: Format,
 }
 

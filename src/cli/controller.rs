@@ -13,6 +13,7 @@ use crate::{
     cluster::{Address, Cluster, Credentials, Identity},
     csi::{Calls, ClusterMetrics, Routed},
     kubernetes::{self, Kubernetes, Options, ServiceName, SweepOptions, Webhook},
+    volume::{parse_duration, warnings},
 };
 
 #[derive(Args)]
@@ -51,7 +52,7 @@ struct KubernetesArgs {
     #[arg(long = "kubernetes", value_name = "NAMESPACE", group = "api")]
     namespace: Option<String>,
     /// How long a node must be out of reach, and its Node deleted or out of service, to count as lost
-    #[arg(long, default_value = "5m", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = "5m", value_name = "DURATION", value_parser = parse_duration)]
     lost_after: Duration,
     /// The PodTemplate of the pods that make a drain wait for the data
     #[arg(long, value_name = "NAME", requires = "api")]
@@ -65,16 +66,16 @@ struct KubernetesArgs {
     #[arg(long, value_name = "DIR", requires = "api")]
     sweeper_tls_dir: Option<PathBuf>,
     /// The pause between sweeps. 0 turns them off
-    #[arg(long, default_value = "10m", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = "10m", value_name = "DURATION", value_parser = parse_duration)]
     sweep_interval: Duration,
     /// Nothing younger is an orphan
-    #[arg(long, default_value = "1h", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = "1h", value_name = "DURATION", value_parser = parse_duration)]
     sweep_grace: Duration,
     /// A sweep that finds more than this share of all volumes orphaned does nothing
     #[arg(long, default_value = "20", value_name = "PERCENT", value_parser = clap::value_parser!(u8).range(0..=100))]
     sweep_limit: u8,
     /// What becomes of an orphan that has held data
-    #[arg(long, default_value = "report", value_name = "POLICY")]
+    #[arg(long, default_value = "report", value_name = "POLICY", ignore_case = true)]
     orphans_with_data: DataPolicy,
 }
 
@@ -113,6 +114,10 @@ impl ControllerArgs {
 pub fn run(args: ControllerArgs) -> Outcome {
     args.server.start_logging();
     let (cluster, links) = Cluster::new(Credentials::load(&args.tls_dir, Identity::Controller)?);
+    let KubernetesArgs { lost_after, sweep_interval, sweep_grace, .. } = args.kubernetes;
+    let waits = [("--lost-after", lost_after), ("--sweep-interval", sweep_interval), ("--sweep-grace", sweep_grace)];
+    let warnings: Arc<[_]> = waits.into_iter().filter_map(|(flag, wait)| warnings::of_wait(flag, wait)).collect();
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let mut registry = Registry::with_prefix("berth");
     let calls = Calls::new(&mut registry);
     registry.register_collector(Box::new(ClusterMetrics(cluster.clone())));
@@ -122,7 +127,8 @@ pub fn run(args: ControllerArgs) -> Outcome {
         }
         let kubernetes = args.start_kubernetes(&cluster, &mut registry).await?;
         cluster.settle().await;
-        let routed = Routed { cluster: cluster.clone(), calls: calls.clone(), kubernetes: kubernetes.clone() };
+        let routed =
+            Routed { cluster: cluster.clone(), calls: calls.clone(), kubernetes: kubernetes.clone(), warnings };
         match kubernetes.clone() {
             Some(kubernetes) => drop(tokio::spawn(routed.clone().hear_petitions(kubernetes, links))),
             None => drop(links),

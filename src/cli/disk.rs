@@ -8,7 +8,12 @@ use super::{
     output::Report,
     serve::SiteArgs,
 };
-use crate::{csi, pool::survey_disks, proto::berth, volume::Location};
+use crate::{
+    csi,
+    pool::{Config, survey_disks},
+    proto::berth,
+    volume::Location,
+};
 
 #[derive(Subcommand)]
 pub enum DiskCommand {
@@ -25,7 +30,8 @@ pub fn run(args: ClientArgs<DiskCommand>) -> Outcome {
             Ok(Report::disks(&answer(client.admin().list_disks(berth::ListDisksRequest {}).await)?.disks))
         });
     }
-    let (node, pools) = site.read()?;
+    let (node, Config { pools, warnings }) = site.read()?;
+    warnings.iter().chain(pools.iter().flat_map(|pool| &pool.warnings)).for_each(super::warn);
     let node = Location::of(node.as_str());
     let disks: Vec<_> = survey_disks(&pools)?.into_iter().map(|verdict| csi::disk(&node, verdict)).collect();
     Report::disks(&disks).print(args.report.output)

@@ -9,6 +9,7 @@ mod mount;
 mod output;
 mod pool;
 mod progress;
+mod repair;
 mod serve;
 mod server;
 mod snapshot;
@@ -73,6 +74,10 @@ enum Command {
     Idle,
     #[command(name = freeze::STAND_BY, hide = true)]
     StandByToThaw { milliseconds: u64 },
+}
+
+fn warn(warning: impl AsRef<str>) {
+    eprintln!("berth: warning: {}", warning.as_ref());
 }
 
 pub fn run() -> ExitCode {

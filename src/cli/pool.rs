@@ -32,5 +32,8 @@ pub async fn run(client: &Client, command: PoolCommand) -> Outcome<Report> {
             )?]
         }
     };
+    for pool in &pools {
+        pool.warnings.iter().for_each(|warning| super::warn(format!("on {}, {warning}", pool.node)));
+    }
     Ok(Report::pools(&pools))
 }

@@ -14,8 +14,8 @@ use crate::{
     csi::{Calls, Local, NodeMetrics},
     linux::{CgroupName, command},
     node::{Node, NodeConfig},
-    pool::{Backend, PoolSpec, read_config},
-    volume::{Filesystem, NodeId, PoolName, parse_quantity},
+    pool::{Backend, Config, PoolSpec, read_config},
+    volume::{Bytes, Filesystem, NodeId, PoolName, Quoted, parse_duration, parse_quantity, warnings},
 };
 
 #[derive(Args)]
@@ -36,13 +36,13 @@ pub struct ServeArgs {
     #[arg(long, env = "BERTH_STATE_DIR", default_value = "/var/lib/berth", value_name = "DIR")]
     state_dir: PathBuf,
     /// The longest that a snapshot or clone may keep a filesystem frozen
-    #[arg(long, default_value = "30s", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = "30s", value_name = "DURATION", value_parser = parse_duration)]
     longest_freeze: Duration,
     /// When a half-made copy that nobody asks for is removed
-    #[arg(long, default_value = "1h", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = "1h", value_name = "DURATION", value_parser = parse_duration)]
     abandon_after: Duration,
     /// How long the trash keeps the old copy of a volume that has moved, and an orphan
-    #[arg(long, default_value = "7d", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = "7d", value_name = "DURATION", value_parser = parse_duration)]
     keep_old_copies_for: Duration,
 }
 
@@ -58,13 +58,13 @@ pub struct SiteArgs {
 
 impl SiteArgs {
     /// The node, and its pools in the configuration file.
-    pub fn read(&self) -> Outcome<(NodeId, Vec<PoolSpec>)> {
+    pub fn read(&self) -> Outcome<(NodeId, Config)> {
         let id = match &self.node_id {
             Some(id) => id.clone(),
             None => nix::unistd::gethostname()?.to_string_lossy().parse()?,
         };
-        let pools = self.config.as_ref().map(|path| read_config(path, &id)).transpose()?;
-        Ok((id, pools.unwrap_or_default()))
+        let config = self.config.as_ref().map(|path| read_config(path, &id)).transpose()?;
+        Ok((id, config.unwrap_or_default()))
     }
 }
 
@@ -94,16 +94,27 @@ fn rate(text: &str) -> Outcome<NonZeroU64> {
 }
 
 impl ServeArgs {
-    fn start_node(&self) -> Outcome<Node> {
+    fn start_node(&self, network: Option<&NetworkArgs>) -> Outcome<Node> {
         if !nix::unistd::geteuid().is_root() {
             return Err("serving volumes takes root, for loop devices and mounts".into());
         }
-        let (id, configured) = self.site.read()?;
+        let (id, Config { pools: configured, mut warnings }) = self.site.read()?;
         let state_dir = std::path::absolute(&self.state_dir)?;
         let mut pools = [self.pools.clone(), configured].concat();
         if pools.is_empty() && self.site.config.is_none() {
             pools.push(PoolSpec::new(PoolName::default(), Backend::Dir(state_dir.join("pools/default"))));
         }
+        warnings.extend(pools.iter().flat_map(|pool| pool.warnings.clone()));
+        let bandwidth = network.and_then(|network| network.transfer_bandwidth);
+        let of_flags = [
+            pools.is_empty().then(|| format!("no pool in the configuration is for this node, {}", Quoted(id.as_str()))),
+            bandwidth.and_then(|rate| warnings::of_rate("--transfer-bandwidth", Bytes(rate.get()))),
+            warnings::of_wait("--longest-freeze", self.longest_freeze),
+            warnings::of_wait("--abandon-after", self.abandon_after),
+            warnings::of_keep("--keep-old-copies-for", self.keep_old_copies_for),
+        ];
+        warnings.extend(of_flags.into_iter().flatten());
+        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         for missing in Filesystem::ALL.into_iter().filter(|kind| !command::is_on_path(&format!("mkfs.{kind}"))) {
             tracing::warn!("mkfs.{missing} is not on PATH, so no {missing} volume can be created");
         }
@@ -115,6 +126,7 @@ impl ServeArgs {
             longest_freeze: self.longest_freeze,
             abandon_after: self.abandon_after,
             keep_old_copies_for: self.keep_old_copies_for,
+            warnings,
         })?)
     }
 }
@@ -123,7 +135,8 @@ pub fn run(args: &ServeArgs, network: Option<&NetworkArgs>) -> Outcome {
     args.server.start_logging();
     let credentials = network.map(|network| Credentials::load(&network.tls_dir, Identity::Node)).transpose()?;
     let mut registry = Registry::with_prefix("berth");
-    let local = Local::new(Arc::new(args.start_node()?), Calls::new(&mut registry), args.server.endpoint.path().into());
+    let local =
+        Local::new(Arc::new(args.start_node(network)?), Calls::new(&mut registry), args.server.endpoint.path().into());
     registry.register_collector(Box::new(NodeMetrics(local.node.clone())));
     let outcome = server::until_signal(&local.calls, async |stop| {
         let _ends_copies = local.node.stopping.clone().drop_guard();

@@ -40,7 +40,7 @@ pub struct ServerArgs {
     /// error, warn, info or debug
     #[arg(long, env = "BERTH_LOG_LEVEL", default_value = "info", value_name = "LEVEL")]
     log_level: Level,
-    #[arg(long, env = "BERTH_LOG_FORMAT", default_value = "text", value_name = "FORMAT")]
+    #[arg(long, env = "BERTH_LOG_FORMAT", default_value = "text", value_name = "FORMAT", ignore_case = true)]
     log_format: LogFormat,
 }
 

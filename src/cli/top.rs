@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     proto::berth::{self, traffic_list::Entry},
-    volume::LimitKind,
+    volume::{LimitKind, parse_duration},
 };
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
@@ -25,7 +25,7 @@ const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 #[derive(Args)]
 pub struct TopArgs {
     /// The time between two readings
-    #[arg(long, default_value = "2s", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = "2s", value_name = "DURATION", value_parser = parse_duration)]
     interval: Duration,
     /// Stop after this many
     #[arg(long)]

@@ -10,12 +10,13 @@ use super::{
     mount::{self, MountArgs, capability},
     output::Report,
     progress::await_copy,
+    repair,
     trash::{self, UndeleteArgs},
 };
 use crate::{
     csi::{content_source, topology},
     proto::{berth, csi},
-    volume::{Bytes, DEFAULT_SIZE, Sort, parse_quantity},
+    volume::{Bytes, DEFAULT_SIZE, Map, Quoted, Sort, filesystem_of, parse_quantity, prefixed_filesystem_of, warnings},
 };
 
 #[derive(Subcommand)]
@@ -65,6 +66,16 @@ pub enum VolumeCommand {
         #[arg(long, value_name = "NODE")]
         to: String,
     },
+    /// Check the filesystem of a volume that is not mounted. No data is changed
+    Check(Which),
+    /// Take a snapshot of a volume that is not mounted, and then repair its filesystem
+    Repair {
+        #[command(flatten)]
+        which: Which,
+        /// Go on with no way back, as in a pool that has no room for a snapshot
+        #[arg(long)]
+        no_snapshot: bool,
+    },
     /// Delete a volume and its data, or put it in the trash if it has a keepDeletedFor
     Delete(Which),
     /// Take a volume out of the trash, and print a PersistentVolume for it
@@ -113,6 +124,16 @@ fn key_and_value(text: &str) -> Outcome<(String, String)> {
     Ok((key.trim().into(), value.into()))
 }
 
+fn to_map(pairs: impl IntoIterator<Item = (String, String)>) -> Map {
+    let mut map = Map::new();
+    for (key, value) in pairs {
+        if map.insert(key.clone(), value.clone()).is_some_and(|earlier| earlier != value) {
+            super::warn(format!("{} is given twice, and {} counts", Quoted(&key), Quoted(&value)));
+        }
+    }
+    map
+}
+
 fn size(text: &str) -> Outcome<Bytes> {
     Ok(Some(parse_quantity(text)?).filter(|size| *size > 0).map(Bytes).ok_or("it must be above zero")?)
 }
@@ -130,6 +151,10 @@ pub async fn run(client: &Client, command: VolumeCommand) -> Outcome<Report> {
         }
         VolumeCommand::Undelete(args) => return trash::undelete(client, args).await,
         VolumeCommand::Purge(which) => return trash::purge(client, &which.volume).await,
+        VolumeCommand::Check(which) => return repair::check(client, &which.volume).await,
+        VolumeCommand::Repair { which, no_snapshot } => {
+            return repair::repair(client, &which.volume, no_snapshot).await;
+        }
         VolumeCommand::Move { which, to } => {
             let request = berth::MoveRequest { volume: client.id(Sort::Volume, &which.volume).await?.into(), node: to };
             await_copy(client, &request.volume, async || answer(client.admin().move_volume(request.clone()).await))
@@ -145,17 +170,17 @@ pub async fn run(client: &Client, command: VolumeCommand) -> Outcome<Report> {
         VolumeCommand::Get(which) => which.volume,
         VolumeCommand::Modify { which, parameters } => {
             let id = client.id(Sort::Volume, &which.volume).await?.to_string();
-            let request = csi::ControllerModifyVolumeRequest {
-                volume_id: id.clone(),
-                mutable_parameters: parameters.into_iter().collect(),
-            };
+            let request =
+                csi::ControllerModifyVolumeRequest { volume_id: id.clone(), mutable_parameters: to_map(parameters) };
             answer(client.controller().controller_modify_volume(request).await).map(|_| id)?
         }
         VolumeCommand::Expand { which, size } => expand(client, &which.volume, size).await?,
         VolumeCommand::Mount(args) => mount::mount(client, args).await?,
         VolumeCommand::Unmount { which, path } => mount::unmount(client, &which.volume, path).await?,
     };
-    Ok(Report::volume(&client.detail(&id).await?))
+    let detail = client.detail(&id).await?;
+    detail.warnings.iter().for_each(super::warn);
+    Ok(Report::volume(&detail))
 }
 
 async fn create(client: &Client, args: CreateArgs) -> Outcome<String> {
@@ -169,11 +194,8 @@ async fn create(client: &Client, args: CreateArgs) -> Outcome<String> {
     let requisite: Vec<_> = args.node.iter().map(|node| topology(node)).collect();
     let request = csi::CreateVolumeRequest {
         capacity_range: args.size.or(source.is_none().then_some(DEFAULT_SIZE)).and_then(at_least),
-        volume_capabilities: vec![capability(
-            (!is_block).then(|| args.fs.unwrap_or_else(|| if source.is_none() { "ext4" } else { "" }.into())),
-            Vec::new(),
-        )],
-        parameters: args.parameters.into_iter().chain(args.pool.map(|pool| ("pool".into(), pool))).collect(),
+        volume_capabilities: vec![capability((!is_block).then(|| args.fs.unwrap_or_default()), Vec::new())],
+        parameters: to_map(args.parameters.into_iter().chain(args.pool.map(|pool| ("pool".into(), pool)))),
         accessibility_requirements: Some(csi::TopologyRequirement { requisite, preferred: Vec::new() }),
         volume_content_source: source,
         name: args.name,
@@ -182,14 +204,24 @@ async fn create(client: &Client, args: CreateArgs) -> Outcome<String> {
     let attempt = async || answer(client.controller().create_volume(request.clone()).await);
     let is_copy = request.volume_content_source.is_some();
     let created = if is_copy { await_copy(client, &request.name, attempt).await? } else { attempt().await? };
-    Ok(created.volume.unwrap_or_default().volume_id)
+    let id = created.volume.unwrap_or_default().volume_id;
+    if let Ok(Some(asked)) =
+        filesystem_of(&request.parameters).and_then(|named| Ok(named.or(prefixed_filesystem_of(&request.parameters)?)))
+    {
+        let kind = client.detail(&id).await?.volume.unwrap_or_default().kind;
+        if kind != asked.name() {
+            super::warn(format!("the volume is {kind}, though its parameters ask for {asked}"));
+        }
+    }
+    Ok(id)
 }
 
 async fn expand(client: &Client, volume: &str, size: Bytes) -> Outcome<String> {
     let detail = client.detail(volume).await?;
     let berth::Volume { id, size_bytes, .. } = detail.volume.unwrap_or_default();
+    let meant = warnings::of_size("--size", size).map(|warning| format!("; {warning}")).unwrap_or_default();
     if size.round_up(Bytes::FINEST_STEP) < Bytes(size_bytes) {
-        return Err(format!("the volume has {} and cannot shrink", Bytes(size_bytes)).into());
+        return Err(format!("the volume has {} and cannot shrink{meant}", Bytes(size_bytes)).into());
     }
     let request = csi::ControllerExpandVolumeRequest {
         volume_id: id.clone(),
@@ -202,7 +234,7 @@ async fn expand(client: &Client, volume: &str, size: Bytes) -> Outcome<String> {
             csi::NodeExpandVolumeRequest { volume_id: id.clone(), volume_path: mount.path, capacity_range: None };
         match client.node().node_expand_volume(request).await {
             Err(status) if status.code() == tonic::Code::FailedPrecondition => {
-                eprintln!("berth: the volume has grown, but {} (unmount it and mount it again)", status.message());
+                eprintln!("berth: the volume has grown, but {}", status.message());
             }
             Err(status) if status.code() == tonic::Code::Unimplemented => {
                 eprintln!("berth: the volume has grown; repeat the command on its node to grow the mounted filesystem");

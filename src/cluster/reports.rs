@@ -10,9 +10,8 @@ impl From<Ailment> for berth::Ailment {
         use Ailment::*;
         let status = match ailment {
             DataTruncated => VolumeHealthErrorType::DataLoss,
-            NodeUnreachable | PoolUnavailable | RecordDamaged | DataUnreachable | CopyStopped | Sealed => {
-                VolumeHealthErrorType::Inaccessible
-            }
+            NodeUnreachable | PoolUnavailable | RecordDamaged | DataUnreachable | CopyStopped | Sealed
+            | FilesystemDamaged => VolumeHealthErrorType::Inaccessible,
             FilesystemFault | SpaceNotReserved | PoolFull | LimitsNotInForce | NameClash | Conflict => {
                 VolumeHealthErrorType::Degraded
             }

@@ -41,7 +41,7 @@ impl Admin for Local {
     async fn undelete(&self, call: Request<berth::UndeleteRequest>) -> Reply<berth::Volume> {
         let work = async {
             let (id, name) = request::undelete(call.get_ref())?;
-            Ok(reply::record(&*self.node.exclusively(id.name_digest(), move |node| node.undelete(id, name)).await?))
+            Ok(reply::record(&*self.node.exclusively(id, move |node| node.undelete(id, name)).await?))
         };
         self.calls.change("Admin.Undelete", &call.get_ref().id, work).await
     }
@@ -49,10 +49,28 @@ impl Admin for Local {
     async fn purge(&self, call: Request<berth::GetVolumeRequest>) -> Reply<berth::Done> {
         let work = async {
             let id = request::id_of(Sort::Trash, &call.get_ref().volume)?;
-            self.node.exclusively(id.name_digest(), move |node| node.delete(id)).await?;
+            self.node.exclusively(id, move |node| node.delete(id)).await?;
             Ok(berth::Done {})
         };
         self.calls.change("Admin.Purge", &call.get_ref().volume, work).await
+    }
+
+    async fn check_volume(&self, call: Request<berth::GetVolumeRequest>) -> Reply<berth::FilesystemReport> {
+        let work = async {
+            let id = request::id(&call.get_ref().volume)?;
+            Ok(reply::filesystem(self.node.exclusively(id, move |node| node.check_filesystem(id)).await?))
+        };
+        self.calls.change("Admin.CheckVolume", &call.get_ref().volume, work).await
+    }
+
+    async fn repair_volume(&self, call: Request<berth::RepairRequest>) -> Reply<berth::FilesystemReport> {
+        let work = async {
+            let (id, with_snapshot) = (request::id(&call.get_ref().volume)?, !call.get_ref().without_snapshot);
+            Ok(reply::filesystem(
+                self.node.exclusively(id, move |node| node.repair_filesystem(id, with_snapshot)).await?,
+            ))
+        };
+        self.calls.change("Admin.RepairVolume", &call.get_ref().volume, work).await
     }
 
     async fn move_volume(&self, _: Request<berth::MoveRequest>) -> Reply<berth::Done> {
@@ -74,7 +92,7 @@ impl Admin for Local {
 
     async fn list_disks(&self, _: Request<berth::ListDisksRequest>) -> Reply<berth::ListDisksResponse> {
         let work = async {
-            let verdicts = self.node.inspect("disks", |node| node.disks()).await?;
+            let verdicts = self.node.inspect("disks", None, |node| node.disks()).await?;
             let disks = verdicts.into_iter().map(|verdict| reply::disk(&self.node.location, verdict));
             Ok(berth::ListDisksResponse { disks: disks.collect() })
         };

@@ -94,7 +94,7 @@ impl Agent for AgentService {
         let work = async {
             let name: VolumeName = name.parse().map_err(RequestError::Name)?;
             let pool = call.get_ref().pool.parse().map_err(RequestError::Parameter)?;
-            let found = self.local.node.exclusively(name.digest(), move |node| node.has_name(&name, &pool)).await?;
+            let found = self.local.node.has_name(name, pool).await?;
             Ok(berth::FindNameResponse { found })
         };
         self.local.calls.read("Agent.FindName", name, work).await
@@ -104,11 +104,7 @@ impl Agent for AgentService {
         let work = async {
             let ((source, borrower), resuming) =
                 (request::offer(call.get_ref())?, call.get_ref().resuming.map(Version));
-            let loan = self
-                .local
-                .node
-                .exclusively(source.name_digest(), move |node| node.lend(source, &borrower, resuming))
-                .await?;
+            let loan = self.local.node.exclusively(source, move |node| node.lend(source, &borrower, resuming)).await?;
             Ok(reply::ticket(loan, self.transfers.issue(loan).map_err(NodeError::from)?))
         };
         self.local.calls.change("Agent.Offer", &call.get_ref().source, work).await
@@ -117,7 +113,7 @@ impl Agent for AgentService {
     async fn withdraw(&self, call: Request<berth::OfferRequest>) -> Reply<berth::Done> {
         let work = async {
             let (source, borrower) = request::offer(call.get_ref())?;
-            self.local.node.exclusively(source.name_digest(), move |node| node.take_back(source, &borrower)).await?;
+            self.local.node.exclusively(source, move |node| node.take_back(source, &borrower)).await?;
             Ok(berth::Done {})
         };
         self.local.calls.read("Agent.Withdraw", &call.get_ref().source, work).await

@@ -6,7 +6,7 @@ use super::{Local, call::Reply, catalogue::Catalogue, reply, request};
 use crate::{
     node::Remote,
     proto::csi::{self, controller_server::Controller, validate_volume_capabilities_response::Confirmed},
-    volume::{Bytes, CLUSTER_KEY, Kind, Sort, Volume},
+    volume::{Bytes, CLUSTER_KEY, Kind, Volume},
 };
 
 #[tonic::async_trait]
@@ -27,7 +27,7 @@ impl Controller for Local {
         let volume_id = &call.get_ref().volume_id;
         let work = async {
             if let Some(id) = request::possible_id(volume_id)? {
-                self.node.exclusively(id.name_digest(), move |node| node.delete(id)).await?;
+                self.node.exclusively(id, move |node| node.delete(id)).await?;
             }
             Ok(csi::DeleteVolumeResponse {})
         };
@@ -40,7 +40,7 @@ impl Controller for Local {
     ) -> Reply<csi::ControllerModifyVolumeResponse> {
         let work = async {
             let (id, change) = request::modify(call.get_ref())?;
-            self.node.exclusively(id.name_digest(), move |node| node.modify(id, &change)).await?;
+            self.node.exclusively(id, move |node| node.modify(id, &change)).await?;
             Ok(csi::ControllerModifyVolumeResponse {})
         };
         self.calls.change("ControllerModifyVolume", &call.get_ref().volume_id, work).await
@@ -52,7 +52,7 @@ impl Controller for Local {
     ) -> Reply<csi::ControllerExpandVolumeResponse> {
         let work = async {
             let (id, range) = request::expand(call.get_ref())?;
-            let volume = self.node.exclusively(id.name_digest(), move |node| node.expand(id, range)).await?;
+            let volume = self.node.exclusively(id, move |node| node.expand(id, range)).await?;
             let node_expansion_required = volume.kind != Kind::Block;
             Ok(csi::ControllerExpandVolumeResponse { capacity_bytes: volume.size.signed(), node_expansion_required })
         };
@@ -66,7 +66,7 @@ impl Controller for Local {
         let asked = call.get_ref();
         let work = async {
             let id = request::validate(asked)?;
-            let volume = self.node.inspect(format!("the record of {id}"), move |node| node.volume(id)).await?;
+            let volume = self.node.inspect("the record", Some(id), move |node| node.volume(id)).await?;
             Ok(match confirm(&volume, asked) {
                 Ok(confirmed) => {
                     csi::ValidateVolumeCapabilitiesResponse { confirmed: Some(confirmed), message: String::new() }
@@ -81,10 +81,8 @@ impl Controller for Local {
         let work = async {
             let (name, source) = request::snapshot(call.get_ref())?;
             let cluster = call.get_ref().parameters.get(CLUSTER_KEY).cloned();
-            let taken = self
-                .node
-                .exclusively(name.digest_as(Sort::Snapshot), move |node| node.create_snapshot(&name, source, cluster));
-            Ok(csi::CreateSnapshotResponse { snapshot: Some(reply::snapshot(reply::record(&*taken.await?))) })
+            let taken = self.node.create_snapshot(name, source, cluster).await?;
+            Ok(csi::CreateSnapshotResponse { snapshot: Some(reply::snapshot(reply::record(&taken))) })
         };
         self.calls.change("CreateSnapshot", &call.get_ref().name, work).await
     }
@@ -93,7 +91,7 @@ impl Controller for Local {
         let snapshot_id = &call.get_ref().snapshot_id;
         let work = async {
             if let Some(id) = request::possible_snapshot_id(snapshot_id)? {
-                self.node.exclusively(id.name_digest(), move |node| node.delete(id)).await?;
+                self.node.exclusively(id, move |node| node.delete(id)).await?;
             }
             Ok(csi::DeleteSnapshotResponse {})
         };
@@ -138,7 +136,9 @@ impl Controller for Local {
             let available = match request::capacity(call.get_ref())? {
                 Some((segment, pool, provisioning)) if segment.includes(&self.node.location) => {
                     self.node
-                        .inspect(format!("the room of {pool}"), move |node| Ok(node.available(&pool, provisioning)))
+                        .inspect(&format!("the room of {pool}"), None, move |node| {
+                            Ok(node.available(&pool, provisioning))
+                        })
                         .await?
                 }
                 _ => Bytes(0),

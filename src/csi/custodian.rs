@@ -27,7 +27,7 @@ impl AgentService {
     ) -> Reply<T> {
         let work = async {
             let (id, title) = (request::id(&order.volume)?, order.title.ok_or(RequestError::Missing("title"))?);
-            Ok(self.local.node.exclusively(id.name_digest(), move |node| step(node, id, title.into())).await?)
+            Ok(self.local.node.exclusively(id, move |node| step(node, id, title.into())).await?)
         };
         self.local.calls.change(method, &order.volume, work).await
     }
@@ -54,7 +54,7 @@ impl Custodian for AgentService {
         let volume = &call.get_ref().volume;
         let work = async {
             let id = request::id(volume)?;
-            Ok(match self.local.node.inspect(format!("the record of {id}"), move |node| node.holding(id)).await? {
+            Ok(match self.local.node.inspect("the record", Some(id), move |node| node.holding(id)).await? {
                 Holding::Nothing => berth::Holding::default(),
                 Holding::Gone(title) => berth::Holding { copy: None, gone: Some((&title).into()) },
                 Holding::Copy(copy) => berth::Holding { copy: Some(reply::record(&copy)), gone: None },
@@ -97,7 +97,7 @@ impl Custodian for AgentService {
             let (id, asked) = (request::id(&volume)?, request::create(&asked.unwrap_or_default())?);
             let replace =
                 move |node: &Arc<Node>| node.replace(id, Generation(generation), Location::of(&origin), &asked);
-            self.local.node.exclusively(id.name_digest(), replace).await?;
+            self.local.node.exclusively(id, replace).await?;
             Ok(berth::Done {})
         };
         self.local.calls.change("Custodian.Replace", &volume, work).await
@@ -132,7 +132,7 @@ impl Sweeper for AgentService {
             let id: VolumeId = subject.parse().map_err(|_| RequestError::NoSuch(Sort::Volume, subject.clone()))?;
             let tombstone = if to_trash { Tombstone::Trash } else { Tombstone::Erase };
             let order = Reclaim { id, generation: Generation(generation), kind, cluster, tombstone };
-            let was_there = self.local.node.exclusively(id.name_digest(), move |node| node.reclaim(&order)).await?;
+            let was_there = self.local.node.exclusively(id, move |node| node.reclaim(&order)).await?;
             Ok(berth::ReclaimResponse { was_there })
         };
         self.local.calls.change("Sweeper.Reclaim", &subject, work).await

@@ -10,7 +10,7 @@ use crate::{
     linux::Counters,
     node::{Checkup, Node, PoolReport, Reading, Summary, Traffic},
     proto::berth,
-    volume::{LimitKind, Volume},
+    volume::{LimitKind, Sort, Volume},
 };
 
 type Labels = Vec<(&'static str, String)>;
@@ -103,6 +103,12 @@ fn volume_gauges(encoder: &mut DescriptorEncoder, all: &[Reading]) -> fmt::Resul
     gauge(("volume_allocated_bytes", "What it takes on the disk"), |it| Some(it.allocated.0))?;
     gauge(("volume_used_bytes", "What its mounted filesystem holds"), |it| Some(it.used?.0))?;
     gauge(("volume_abnormal", "1 while it has a problem"), |it| Some(it.summary.problem.is_some().into()))?;
+    gauge(("volume_repair_timestamp_seconds", "When its filesystem was last repaired"), |it| {
+        Some(it.summary.record.as_ref()?.filesystem.last_repair.as_ref()?.unix_seconds)
+    })?;
+    gauge(("volume_pending_growth_bytes", "What its filesystem has yet to grow by"), |it| {
+        it.summary.record.as_ref()?.pending_growth().map(|bytes| bytes.0)
+    })?;
     for (name, kinds) in [
         ("volume_limit_iops", [LimitKind::ReadIops, LimitKind::WriteIops]),
         ("volume_limit_bytes_per_second", [LimitKind::ReadThroughput, LimitKind::WriteThroughput]),
@@ -132,9 +138,12 @@ fn directed(volume: &Volume, values: [Option<u64>; 2]) -> impl Iterator<Item = (
 
 impl Collector for NodeMetrics {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let Checkup { pools, volumes } = self.0.checkup();
+        let Checkup { pools, volumes, abnormal_copies } = self.0.checkup();
         self.pools(&mut encoder, pools)?;
         volume_gauges(&mut encoder, &volumes)?;
+        let snapshots = abnormal_copies.iter().filter(|it| it.id.sort() == Sort::Snapshot);
+        let about = ("snapshot_abnormal", "1 for each snapshot that has a problem");
+        emit(&mut encoder, MetricType::Gauge, about, snapshots.map(|it| (labels_of_any(it), 1)))?;
         traffic_counters(&mut encoder, &self.0.traffic().unwrap_or_default())
     }
 }

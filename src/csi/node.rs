@@ -29,7 +29,7 @@ impl Node for Local {
             let id = request::id(&asked.volume_id)?;
             let stage = |consent| {
                 let (staging, capability) = (staging.clone(), capability.clone());
-                self.node.exclusively(id.name_digest(), move |node| node.stage(id, &staging, &capability, consent))
+                self.node.exclusively(id, move |node| node.stage(id, &staging, &capability, consent))
             };
             if let Err(refusal) = stage(None).await {
                 stage(Some(self.petitioner.appeal(id, refusal).await?)).await?;
@@ -48,7 +48,7 @@ impl Node for Local {
             let id = request::possible_id(&asked.volume_id)?;
             let staging = request::mount_point("staging_target_path", &asked.staging_target_path)?;
             if let Some(id) = id {
-                self.node.exclusively(id.name_digest(), move |node| node.unstage(id, &staging)).await?;
+                self.node.unstage(id, staging).await?;
             }
             Ok(csi::NodeUnstageVolumeResponse {})
         };
@@ -69,9 +69,7 @@ impl Node for Local {
                 "" => Err(RequestError::NoStagingPath),
                 path => request::mount_point("staging_target_path", path),
             }?;
-            self.node
-                .exclusively(id.name_digest(), move |node| node.publish(id, &staging, &target, &capability, read_only))
-                .await?;
+            self.node.exclusively(id, move |node| node.publish(id, &staging, &target, &capability, read_only)).await?;
             Ok(csi::NodePublishVolumeResponse {})
         };
         self.calls.change("NodePublishVolume", &asked.volume_id, work).await
@@ -86,7 +84,7 @@ impl Node for Local {
             let id = request::possible_id(&asked.volume_id)?;
             let target = request::mount_point("target_path", &asked.target_path)?;
             if let Some(id) = id {
-                self.node.exclusively(id.name_digest(), move |node| node.unpublish(id, &target)).await?;
+                self.node.unpublish(id, target).await?;
             }
             Ok(csi::NodeUnpublishVolumeResponse {})
         };
@@ -101,8 +99,7 @@ impl Node for Local {
         let work = async {
             let range = request::range(asked.capacity_range.as_ref())?;
             let (id, path) = request::mounted_volume(&asked.volume_id, &asked.volume_path)?;
-            let size =
-                self.node.exclusively(id.name_digest(), move |node| node.expand_mounted(id, &path, range)).await?;
+            let size = self.node.exclusively(id, move |node| node.expand_mounted(id, &path, range)).await?;
             Ok(csi::NodeExpandVolumeResponse { capacity_bytes: size.signed() })
         };
         self.calls.change("NodeExpandVolume", &asked.volume_id, work).await
@@ -115,7 +112,7 @@ impl Node for Local {
         let asked = call.get_ref();
         let work = async {
             let (id, path) = request::mounted_volume(&asked.volume_id, &asked.volume_path)?;
-            let stats = self.node.inspect(id, move |node| node.stats(id, &path)).await?;
+            let stats = self.node.inspect("the state", Some(id), move |node| node.stats(id, &path)).await?;
             let inodes = stats.inodes.map(|inodes| usage(inodes, Unit::Inodes));
             Ok(csi::NodeGetVolumeStatsResponse {
                 usage: [usage(stats.bytes, Unit::Bytes)].into_iter().chain(inodes).collect(),

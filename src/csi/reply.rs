@@ -1,17 +1,20 @@
 //! Turns what a node knows into protobuf.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use super::page::Listed;
 use crate::{
     linux::{Counters, filesystem},
-    node::{Check, Detail, Loan, PoolReport, PoolState, Summary, Traffic},
+    node::{Check, Detail, FilesystemReport, Loan, PoolReport, PoolState, Summary, Traffic},
     pool::Verdict,
     proto::{
         berth,
         csi::{self, controller_service_capability as capability},
     },
-    volume::{Bytes, Cause, Location, Phase, Provisioning, Sort, TOPOLOGY_KEY, Volume, VolumeId},
+    volume::{Bytes, Cause, Location, Phase, Provisioning, Repair, Sort, TOPOLOGY_KEY, Volume, VolumeId},
 };
 
 pub fn topology(node: &str) -> csi::Topology {
@@ -40,7 +43,7 @@ pub fn content_source(id: VolumeId) -> csi::VolumeContentSource {
 
 pub fn snapshot(known: berth::Volume) -> csi::Snapshot {
     csi::Snapshot {
-        size_bytes: Bytes(known.size_bytes).signed(),
+        size_bytes: Bytes(known.size_bytes).minus(Bytes(known.rounding_bytes)).signed(),
         creation_time: Some((SystemTime::UNIX_EPOCH + Duration::from_nanos(known.created_unix_nanos)).into()),
         ready_to_use: known.problem.is_empty(),
         snapshot_id: known.id,
@@ -148,6 +151,7 @@ pub fn record(record: &Volume) -> berth::Volume {
         destination: String::new(),
         ailments: Vec::new(),
         needs: record.needs.into(),
+        rounding_bytes: record.size.minus(record.restore_size()).0,
     }
 }
 
@@ -189,12 +193,31 @@ pub fn detail(detail: Detail) -> berth::VolumeDetail {
         staged_at: mount.staged_at.as_ref().map(|path| path.display().to_string()).unwrap_or_default(),
         read_only: mount.read_only,
     });
+    let record = detail.summary.record.clone();
+    let growth = |record: &Arc<Volume>| berth::PendingGrowth {
+        filesystem_bytes: record.filesystem_size.0,
+        failure: record.filesystem.growth_failure.clone().unwrap_or_default(),
+    };
+    let repair = record.as_ref().and_then(|record| record.filesystem.last_repair.clone());
     berth::VolumeDetail {
+        pending_growth: record.as_ref().filter(|record| record.pending_growth().is_some()).map(growth),
+        last_repair: repair.map(|Repair { unix_seconds, summary }| berth::Repair { unix_seconds, summary }),
+        warnings: record.as_deref().map(Volume::warnings).unwrap_or_default(),
         allocated_bytes: detail.allocated.0,
         devices: devices.collect(),
         mounts: mounts.collect(),
         volume: Some(summary(detail.summary)),
     }
+}
+
+pub fn filesystem(FilesystemReport { verdict, output, snapshot }: FilesystemReport) -> berth::FilesystemReport {
+    use berth::filesystem_report::Verdict;
+    let verdict = match verdict {
+        filesystem::check::Verdict::Clean => Verdict::Clean,
+        filesystem::check::Verdict::Damaged => Verdict::Damaged,
+        filesystem::check::Verdict::JournalAwaitsReplay => Verdict::Unknown,
+    };
+    berth::FilesystemReport { verdict: verdict.into(), output, snapshot: snapshot.as_deref().map(record) }
 }
 
 pub fn pool(node: &Location, PoolReport { spec, state }: PoolReport) -> berth::Pool {
@@ -205,6 +228,7 @@ pub fn pool(node: &Location, PoolReport { spec, state }: PoolReport) -> berth::P
         kind: kind.into(),
         location,
         overcommit: spec.overcommit_percent as f64 / 100.0,
+        warnings: spec.warnings.clone(),
         max_iops: spec.max_iops.map(u64::from),
         max_throughput: spec.max_throughput.map(u64::from),
         ..Default::default()

@@ -12,10 +12,10 @@ use crate::{
         volume_content_source::Type as SourceType,
     },
     volume::{
-        AccessMode, BadName, Bytes, CLUSTER_KEY, Change, CreateRequest, Failover, Filesystem, Kind, Map,
+        AccessMode, BadName, Bytes, CLUSTER_KEY, Change, CreateRequest, Failover, Filesystem, Kind, Map, MountOptions,
         ParameterError, Parameters, PoolName, Provisioning, Quoted, Requirement, Segment, Shape, SizeError, SizeRange,
         Sort, Source, UnknownFilesystem, Version, VolumeId, VolumeName, check_snapshot_parameters, claim_of,
-        filesystem_of, placement_of,
+        filesystem_of, placement_of, prefixed_filesystem_of,
     },
 };
 
@@ -188,17 +188,22 @@ pub fn parameters(kind: Kind, fixed: &Map, mutable: &Map) -> Result<Parameters> 
 
 pub fn create(request: &csi::CreateVolumeRequest) -> Result<CreateRequest> {
     let name = request.name.parse()?;
-    let named = filesystem_of(&request.parameters)?;
+    let capabilities = capabilities(&request.volume_capabilities)?;
+    let is_open = capabilities.iter().all(|it| it.kind.is_none());
+    let named = match filesystem_of(&request.parameters)? {
+        None if is_open => prefixed_filesystem_of(&request.parameters)?,
+        named => named,
+    };
     let kind = kind(&request.volume_capabilities, named)?;
-    let any_filesystem =
-        named.is_none() && capabilities(&request.volume_capabilities)?.iter().all(|it| it.kind.is_none());
     let segments = |list: &[csi::Topology]| list.iter().map(|topology| Segment::parse(&topology.segments)).collect();
     let topology = request.accessibility_requirements.as_ref();
     let source = request.volume_content_source.as_ref().and_then(|source| source.r#type.as_ref());
     Ok(CreateRequest {
         name,
         kind,
-        any_filesystem,
+        any_filesystem: is_open && named.is_none(),
+        kind_is_from_parameter: is_open && named.is_some(),
+        mount_options: MountOptions(capabilities.iter().flat_map(|it| it.flags.kernel_options()).collect()),
         range: range(request.capacity_range.as_ref())?,
         parameters: parameters(kind, &request.parameters, &request.mutable_parameters)?,
         topology: topology

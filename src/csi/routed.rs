@@ -20,11 +20,13 @@ pub struct Routed {
     pub cluster: Arc<Cluster>,
     pub calls: Calls,
     pub kubernetes: Option<Arc<Kubernetes>>,
+    /// About its flags.
+    pub warnings: Arc<[String]>,
 }
 
 impl Routed {
     /// A volume that moves is where its PersistentVolume says, whatever older copies are in reach.
-    async fn locate(&self, id: VolumeId) -> Result<Link, Refusal> {
+    pub(super) async fn locate(&self, id: VolumeId) -> Result<Link, Refusal> {
         match &self.kubernetes {
             Some(kubernetes) => Ok(kubernetes.locate(id).await?),
             None => Ok(self.cluster.route(id)?),

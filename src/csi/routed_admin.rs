@@ -84,6 +84,24 @@ impl Admin for Routed {
         self.calls.change("Admin.Purge", &asked.volume, work).await
     }
 
+    async fn check_volume(&self, call: Request<berth::GetVolumeRequest>) -> Reply<berth::FilesystemReport> {
+        let asked = call.get_ref();
+        let work = async {
+            let link = self.locate(request::id(&asked.volume)?).await?;
+            Ok(link.change(AdminClient::new(link.channel()).check_volume(asked.clone())).await?)
+        };
+        self.calls.change("Admin.CheckVolume", &asked.volume, work).await
+    }
+
+    async fn repair_volume(&self, call: Request<berth::RepairRequest>) -> Reply<berth::FilesystemReport> {
+        let asked = call.get_ref();
+        let work = async {
+            let link = self.locate(request::id(&asked.volume)?).await?;
+            Ok(link.change(AdminClient::new(link.channel()).repair_volume(asked.clone())).await?)
+        };
+        self.calls.change("Admin.RepairVolume", &asked.volume, work).await
+    }
+
     async fn move_volume(&self, call: Request<berth::MoveRequest>) -> Reply<berth::Done> {
         let berth::MoveRequest { volume, node } = call.get_ref();
         let work = async {
@@ -141,6 +159,7 @@ impl Admin for Routed {
                 checks.extend(kubernetes.examine().await.into_iter().map(|check| reply::check("controller", check)));
             }
             checks.push(reply::check("controller", self.examine_conflicts()));
+            checks.push(reply::check("controller", Check::of_settings(&self.warnings)));
             for (node, answer) in self
                 .cluster
                 .ask_all(async |link| {

@@ -21,16 +21,16 @@ impl Catalogue for Local {
         if node.is_some_and(|node| node != self.node.location) {
             return Ok(Listed::default());
         }
-        let summaries = self.node.inspect("lists", move |node| Ok(node.list(&page.0))).await?;
+        let summaries = self.node.inspect("lists", None, move |node| Ok(node.list(&page.0))).await?;
         Ok(page.cut(summaries.into_iter().map(reply::summary).collect()))
     }
 
     async fn resolve(&self, sort: Sort, name: VolumeName) -> Result<VolumeId, Refusal> {
-        Ok(self.node.inspect(format!("the name {name}"), move |node| node.resolve(sort, &name)).await?)
+        Ok(self.node.inspect(&format!("the name {name}"), None, move |node| node.resolve(sort, &name)).await?)
     }
 
     async fn detail(&self, id: VolumeId) -> Result<berth::VolumeDetail, Refusal> {
-        Ok(reply::detail(self.node.inspect(id, move |node| node.detail(id)).await?))
+        Ok(reply::detail(self.node.inspect("the state", Some(id), move |node| node.detail(id)).await?))
     }
 }
 

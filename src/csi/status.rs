@@ -75,8 +75,10 @@ fn node_code(error: &NodeError) -> Code {
         | NotStaged(_)
         | SingleTarget(_)
         | GrowsWhenStaged(..)
+        | CannotGrow(..)
+        | Stopped { .. }
         | PoolIsAvailable(_) => Code::FailedPrecondition,
-        NodeNotAllowed(_) | NoRoom { .. } | Unfit { .. } => Code::ResourceExhausted,
+        NodeNotAllowed(_) | NoRoom { .. } | Unfit { .. } | TakesNoVolumes { .. } => Code::ResourceExhausted,
         // RESOURCE_EXHAUSTED would make the resizer hold on to the size that cannot be had.
         NoRoomToGrow { .. } | NotExpanded { .. } => Code::OutOfRange,
         NotFound(_) | NoSource(_) | NotMounted(_) => Code::NotFound,
@@ -84,6 +86,7 @@ fn node_code(error: &NodeError) -> Code {
         Elsewhere
         | InEarlierPool { .. }
         | PoolUnavailable { .. }
+        | PoolFailed { .. }
         | Damaged(_)
         | Unsaved { .. }
         | NeedsFeed(_)

@@ -155,6 +155,10 @@ pub fn sector_size(device: &Path) -> Result<SectorSize, SysError> {
     of("queue").or_else(|_| of("../queue")).map(SectorSize)
 }
 
+pub fn is_read_only(device: &Path) -> bool {
+    matches!(read_attribute(&device.file_name().unwrap_or_default().to_string_lossy(), "ro"), Ok(1u8))
+}
+
 /// The volume that a device serves, going by its backing file or its mapper name.
 pub fn volume_on(name: &str) -> Option<VolumeId> {
     let backing = read_attribute::<String>(name, "loop/backing_file").ok();

@@ -37,9 +37,13 @@ pub fn overwrite_block_by_block(file: &File) -> nix::Result<()> {
 /// On btrfs an overwrite would take a new block, outside the reservation. The file must be empty.
 pub fn overwrite_in_place(file: &File) -> nix::Result<()> {
     if is_on_btrfs(file)? {
-        sys::disable_copy_on_write(file)?;
+        sys::add_file_flag(file, sys::FileFlag::NoCopyOnWrite)?;
     }
     Ok(())
+}
+
+pub fn is_overwritten_in_place(file: &File) -> nix::Result<bool> {
+    Ok(!is_on_btrfs(file)? || sys::has_file_flag(file, sys::FileFlag::NoCopyOnWrite)?)
 }
 
 /// Makes `to` share all blocks of `from`, at one point in time: the kernel holds back writes meanwhile.

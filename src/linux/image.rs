@@ -63,6 +63,13 @@ pub fn runs_of_data(offset: u64, bytes: &[u8]) -> Vec<(u64, &[u8])> {
     runs.into_iter().map(|run| (offset + run.start as u64, &bytes[run])).collect()
 }
 
+/// Reads the start of a file or device past the page cache.
+pub fn reach_disk(path: &Path) -> Result<(), SysError> {
+    let mut room = [0; 2 * SECTOR];
+    let start = room.as_ptr().align_offset(SECTOR).min(SECTOR);
+    Image::open(path, false)?.file.read_at(&mut room[start..start + SECTOR], 0).map(drop).at("read", path)
+}
+
 pub struct Image {
     pub file: File,
     pub path: PathBuf,

@@ -81,6 +81,13 @@ impl Device {
         })
     }
 
+    fn describe_from_sysfs(index: u32) -> Result<Self, SysError> {
+        let is_set = |attribute| read_attribute(&name(index), attribute).map(|value: u8| value != 0);
+        let (read_only, direct_io) = (is_set("ro")?, is_set("loop/dio")?);
+        let ours = super::loop_stock::INDEXES.contains(&index);
+        Ok(Self { read_only, direct_io, ours, ..Self::describe(index, &sys::LoopInfo::default(), "")? })
+    }
+
     /// The devices on a file whose path holds `label` in every mount namespace.
     ///
     /// The path only narrows the search, so that no stranger's device is opened. The file's inode
@@ -94,6 +101,11 @@ impl Device {
                 .and_then(|device| sys::loop_status(&device).doing(|| format!("inspect loop{index}")));
             let info = match status {
                 Err(error) if error.is(Errno::ENXIO) || error.is(Errno::ENOENT) => continue,
+                // The kernel asks the file's filesystem, which has failed.
+                Err(error) if error.is(Errno::EIO) => {
+                    found.push(Self::describe_from_sysfs(index)?);
+                    continue;
+                }
                 other => other?,
             };
             let mut device = Self::describe(index, &info, label)?;
@@ -175,6 +187,8 @@ impl Device {
             if start.elapsed() > RELEASE_WAIT {
                 return match self.cancel_detach() {
                     Err(error) if error.is(Errno::ENXIO) => Ok(true),
+                    // On a filesystem that has failed, it goes with its last user.
+                    Err(error) if error.is(Errno::EIO) => Ok(false),
                     other => other.map(|()| false),
                 };
             }

@@ -26,7 +26,7 @@ use super::{
 use crate::volume::SectorSize;
 
 /// Far above what `losetup` reaches, and within the minor numbers left by `loop.max_part=63`.
-const INDEXES: Range<u32> = 8192..16384;
+pub(super) const INDEXES: Range<u32> = 8192..16384;
 const FEWEST_SPARES: usize = 2;
 const MOST_SPARES: usize = 8;
 const ATTACH_TRIES: usize = MOST_SPARES + 4;

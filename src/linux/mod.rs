@@ -28,7 +28,7 @@ pub mod wipe;
 
 pub use block_map::BlockMap;
 pub use cgroup::{CgroupName, Unenforceable};
-pub use device::{Counters, Device, DeviceNumber, counters, sector_size, volume_on, whole_devices};
+pub use device::{Counters, Device, DeviceNumber, counters, is_read_only, sector_size, volume_on, whole_devices};
 pub use error::{Doing, SysError};
 pub use loop_device::can_forbid_discard;
 pub use loop_stock::LoopStock;

@@ -12,8 +12,12 @@ use nix::{
     sys::statvfs::statvfs,
 };
 
-use super::{Doing, MountFlags, SysError, mount_flags::NOSYMFOLLOW, sys};
-use crate::volume::Filesystem;
+use super::{
+    Doing, MountFlags, SysError,
+    mount_flags::{NOSYMFOLLOW, name_of},
+    sys,
+};
+use crate::volume::{Filesystem, Quoted};
 
 /// Each per-mount flag with its `MOUNT_ATTR_*` value.
 const ATTRIBUTES: [(MsFlags, u64); 6] = [
@@ -33,10 +37,26 @@ const NONE: Option<&str> = None;
 
 #[derive(Debug, thiserror::Error)]
 pub enum MountError {
+    #[error("mount_flags: {filesystem} on this node does not take the flag {}, or its value", Quoted(.name))]
+    Flag { filesystem: Filesystem, name: String },
     #[error("the kernel refused the mount_flags for {0}; its log (dmesg) names the flag")]
     Flags(Filesystem),
+    /// The fault is in the filesystem, or under it.
+    #[error("the kernel cannot mount the {filesystem}: {}; its log (dmesg) has more", .errno.desc())]
+    Refused { filesystem: Filesystem, errno: Errno },
     #[error(transparent)]
     System(#[from] SysError),
+}
+
+impl MountError {
+    /// The filesystem itself has found its metadata wrong.
+    pub fn is_corruption(&self) -> bool {
+        matches!(self, Self::Refused { errno: Errno::EUCLEAN | Errno::EBADMSG, .. })
+    }
+
+    fn flag(filesystem: Filesystem, option: &str) -> Self {
+        Self::Flag { filesystem, name: name_of(option) }
+    }
 }
 
 pub fn filesystem(
@@ -47,10 +67,48 @@ pub fn filesystem(
     is_copy: bool,
 ) -> Result<(), MountError> {
     // A copy of an XFS has its source's UUID, which cannot be changed while its log is dirty.
-    let data = if is_copy && filesystem == Filesystem::Xfs { format!("nouuid,{}", flags.data()) } else { flags.data() };
+    let own = Vec::from_iter((is_copy && filesystem == Filesystem::Xfs).then(|| "nouuid".to_owned()));
+    let options = flags.kernel_options();
+    let data = [own.as_slice(), &options].concat().join(",");
     match while_busy(|| mount(Some(device), target, Some(filesystem.name()), flags.bits, Some(data.as_str()))) {
-        Err(Errno::EINVAL) if flags.has_options() => Err(MountError::Flags(filesystem)),
+        Err(Errno::EINVAL) if !options.is_empty() => {
+            expect_known(filesystem, &options)?;
+            let own = own.into_iter().chain(flags.is_read_only().then(|| "ro".into()));
+            Err(find_cause(device, filesystem, &own.collect::<Vec<_>>(), &options))
+        }
+        Err(errno @ (Errno::EINVAL | Errno::EUCLEAN | Errno::EBADMSG | Errno::EIO)) => {
+            Err(MountError::Refused { filesystem, errno })
+        }
         other => Ok(other.doing(|| format!("mount {device:?} on {target:?}"))?),
+    }
+}
+
+/// Refuses an option that this kernel takes on no such filesystem. Old kernels cannot tell without a device.
+pub fn expect_known(filesystem: Filesystem, options: &[String]) -> Result<(), MountError> {
+    // A path would be opened, and only mount(2) takes a long or empty value.
+    let can_be_asked = |option: &&String| option.len() < 256 && !option.contains('/') && !option.ends_with('=');
+    let is_refused = |option: &&String| {
+        sys::FilesystemContext::open(filesystem.name()).is_ok_and(|context| context.set(option) == Err(Errno::EINVAL))
+    };
+    options
+        .iter()
+        .filter(can_be_asked)
+        .find(is_refused)
+        .map_or(Ok(()), |option| Err(MountError::flag(filesystem, option)))
+}
+
+/// The kernel says EINVAL to a bad option and to a bad superblock alike. So the options are tried one by one.
+fn find_cause(device: &Path, filesystem: Filesystem, own: &[String], options: &[String]) -> MountError {
+    let failure = |count: usize| {
+        sys::FilesystemContext::load(filesystem.name(), device, &[own, &options[..count]].concat()).err()
+    };
+    match failure(0) {
+        None => (0..options.len())
+            .find(|last| failure(last + 1).is_some())
+            .map_or(MountError::Flags(filesystem), |last| MountError::flag(filesystem, &options[last])),
+        // A seccomp filter.
+        Some(Errno::ENOSYS | Errno::EPERM) => MountError::Flags(filesystem),
+        Some(errno) => MountError::Refused { filesystem, errno },
     }
 }
 
@@ -64,6 +122,11 @@ pub fn bind(source: &Path, target: &Path, flags: &MountFlags) -> Result<(), SysE
         Err(Errno::ENOSYS | Errno::EPERM) => bind_then_remount(source, target, flags.bits),
         other => other,
     }
+    .and_then(|()| {
+        let propagate =
+            |propagation| mount(NONE, target, NONE, propagation, NONE).inspect_err(|_| drop(unmount(target)));
+        flags.propagation.map_or(Ok(()), propagate)
+    })
     .doing(|| format!("bind {source:?} on {target:?}"))
 }
 

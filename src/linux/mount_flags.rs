@@ -1,15 +1,15 @@
 //! Mount flags as `mount -o` takes them, split into what mount(2) takes.
 //!
-//! Flags may hold secrets. The type has no `Debug`, and no error quotes them.
+//! Flags may hold secrets. The type has no `Debug`, and an error gives a flag's name but never its value.
 
 use std::fs;
 
 use nix::mount::MsFlags;
 
-use crate::volume::Digest;
+use crate::volume::{Digest, Quoted};
 
 /// The word that sets a bit, the word that clears it, and the bit.
-const SWITCHES: [(&str, &str, MsFlags); 13] = [
+const SWITCHES: [(&str, &str, MsFlags); 14] = [
     ("ro", "rw", MsFlags::MS_RDONLY),
     ("nosuid", "suid", MsFlags::MS_NOSUID),
     ("nodev", "dev", MsFlags::MS_NODEV),
@@ -21,22 +21,37 @@ const SWITCHES: [(&str, &str, MsFlags); 13] = [
     ("relatime", "norelatime", MsFlags::MS_RELATIME),
     ("strictatime", "nostrictatime", MsFlags::MS_STRICTATIME),
     ("lazytime", "nolazytime", MsFlags::MS_LAZYTIME),
+    ("iversion", "noiversion", MsFlags::MS_I_VERSION),
     ("silent", "loud", MsFlags::MS_SILENT),
     ("nosymfollow", "symfollow", NOSYMFOLLOW),
 ];
 pub(super) const NOSYMFOLLOW: MsFlags = MsFlags::from_bits_retain(256);
-/// Words for fstab's readers, which the kernel does not know.
-const FOR_USERSPACE: [&str; 7] = ["", "defaults", "auto", "noauto", "nofail", "nouser", "_netdev"];
-const SELINUX_PREFIXES: [&str; 4] = ["context=", "fscontext=", "defcontext=", "rootcontext="];
+/// Each also works with an `r` before it.
+const PROPAGATIONS: [(&str, MsFlags); 4] = [
+    ("shared", MsFlags::MS_SHARED),
+    ("slave", MsFlags::MS_SLAVE),
+    ("private", MsFlags::MS_PRIVATE),
+    ("unbindable", MsFlags::MS_UNBINDABLE),
+];
+/// Names for fstab's readers, which the kernel does not know.
+const FOR_USERSPACE: [&str; 14] = [
+    "", "defaults", "auto", "noauto", "nofail", "user", "nouser", "nousers", "noowner", "nogroup", "_netdev",
+    "comment", "helper", "uhelper",
+];
+/// With these mount(8) would change what is mounted, so they cannot be dropped.
+const NOT_COMMENTS: [&str; 5] = ["X-mount.subdir", "X-mount.idmap", "X-mount.owner", "X-mount.group", "X-mount.mode"];
+const FOR_SELINUX: [&str; 5] = ["context", "fscontext", "defcontext", "rootcontext", "seclabel"];
+/// With these a journal is left as it is.
+const NO_REPLAY: [&str; 4] = ["norecovery", "noload", "nologreplay", "rescue"];
 /// The kernel reads one page of options and drops the rest.
 const MOST_BYTES: usize = 4095;
 
 #[derive(Debug, thiserror::Error)]
 pub enum BadMountFlags {
-    #[error("mount_flags hold a control character")]
-    Control,
-    #[error("mount_flags hold an unclosed quote")]
-    Quote,
+    #[error("mount_flags hold a control character, in the flag {}", Quoted(.0))]
+    Control(String),
+    #[error("mount_flags hold an unclosed quote, in the flag {}", Quoted(.0))]
+    Quote(String),
     #[error("mount_flags exceed {MOST_BYTES} bytes")]
     TooLong,
 }
@@ -44,7 +59,15 @@ pub enum BadMountFlags {
 #[derive(Clone)]
 pub struct MountFlags {
     pub(super) bits: MsFlags,
+    /// For a target.
+    pub(super) propagation: Option<MsFlags>,
     options: Vec<String>,
+}
+
+/// What follows a space may be a value too.
+pub(super) fn name_of(flag: &str) -> String {
+    let name = flag.split('=').next().unwrap_or(flag);
+    name.split_once(char::is_whitespace).map_or(name.into(), |(first, _)| format!("{first} ..."))
 }
 
 impl MountFlags {
@@ -52,31 +75,43 @@ impl MountFlags {
         if flags.iter().map(|flag| flag.len() + 1).sum::<usize>() > MOST_BYTES {
             return Err(BadMountFlags::TooLong);
         }
-        let mut parsed = Self { bits: MsFlags::empty(), options: Vec::new() };
+        let mut parsed = Self { bits: MsFlags::empty(), propagation: None, options: Vec::new() };
         for flag in flags {
-            if flag.contains(char::is_control) {
-                return Err(BadMountFlags::Control);
-            }
             // A comma inside quotes belongs to the value, as in an SELinux level.
             let mut quoted = false;
             let separates = |c| {
                 quoted ^= c == '"';
                 c == ',' && !quoted
             };
-            flag.split(separates).for_each(|word| parsed.add(word.trim()));
-            if quoted {
-                return Err(BadMountFlags::Quote);
-            }
+            flag.split(separates).try_for_each(|word| parsed.add(word.trim()))?;
         }
         Ok(parsed)
     }
 
-    fn add(&mut self, word: &str) {
-        if let Some((on, _, bit)) = SWITCHES.iter().find(|(on, off, _)| word == *on || word == *off) {
-            self.bits.set(*bit, word == *on);
-        } else if !FOR_USERSPACE.contains(&word) && !word.starts_with("x-") {
+    fn add(&mut self, word: &str) -> Result<(), BadMountFlags> {
+        if word.contains(char::is_control) {
+            return Err(BadMountFlags::Control(name_of(word)));
+        } else if word.matches('"').count() % 2 == 1 {
+            return Err(BadMountFlags::Quote(name_of(word)));
+        }
+        let name = name_of(word);
+        let switch = word.strip_suffix("=recursive").unwrap_or(word);
+        let is_comment = name.starts_with("x-") || (name.starts_with("X-") && !NOT_COMMENTS.contains(&name.as_str()));
+        let propagation =
+            PROPAGATIONS.iter().find(|(its, _)| [Some(word), word.strip_prefix('r')].contains(&Some(its)));
+        if let Some((on, _, bit)) = SWITCHES.iter().find(|(on, off, _)| switch == *on || switch == *off) {
+            self.bits.set(*bit, switch == *on);
+        } else if let Some((_, propagation)) = propagation {
+            self.propagation = Some(*propagation);
+        } else if ["user", "users", "owner", "group"].contains(&word) {
+            self.bits |= MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
+            if word.starts_with("user") {
+                self.bits |= MsFlags::MS_NOEXEC;
+            }
+        } else if !FOR_USERSPACE.contains(&name.as_str()) && !is_comment {
             self.options.push(word.into());
         }
+        Ok(())
     }
 
     pub fn is_read_only(&self) -> bool {
@@ -88,8 +123,8 @@ impl MountFlags {
         self
     }
 
-    pub(super) fn has_options(&self) -> bool {
-        !self.options.is_empty()
+    pub fn forbids_replay(&self) -> bool {
+        self.options.iter().any(|option| NO_REPLAY.contains(&name_of(option).as_str()))
     }
 
     /// Tells a repeated request from a different one without keeping the flags.
@@ -97,15 +132,17 @@ impl MountFlags {
         Digest::of(format!("{:x},{}", self.bits.bits(), self.options.join(","))).to_string()
     }
 
-    /// Like mount(8), drops SELinux contexts where the kernel would refuse them.
-    pub(super) fn data(&self) -> String {
-        self.data_for(selinux_is_active)
+    /// Like mount(8), drops SELinux's options where the kernel would refuse them.
+    pub fn kernel_options(&self) -> Vec<String> {
+        self.options_for(selinux_is_active)
     }
 
-    fn data_for(&self, selinux: impl Fn() -> bool) -> String {
-        let is_context = |option: &str| SELINUX_PREFIXES.iter().any(|prefix| option.starts_with(prefix));
-        let kept = self.options.iter().map(String::as_str).filter(|option| !is_context(option) || selinux());
-        kept.collect::<Vec<_>>().join(",")
+    fn options_for(&self, selinux: impl Fn() -> bool) -> Vec<String> {
+        self.options
+            .iter()
+            .filter(|option| !FOR_SELINUX.contains(&name_of(option).as_str()) || selinux())
+            .cloned()
+            .collect()
     }
 }
 
@@ -125,8 +162,8 @@ mod tests {
     fn a_context_reaches_an_selinux_kernel_whole() {
         let flags = MountFlags::parse(&["noatime,commit=9".into(), CONTEXT.into(), "defaults".into()]).unwrap();
         assert_eq!(flags.bits, MsFlags::MS_NOATIME);
-        assert_eq!(flags.data_for(|| true), format!("commit=9,{CONTEXT}"));
-        assert_eq!(flags.data_for(|| false), "commit=9");
+        assert_eq!(flags.options_for(|| true), ["commit=9", CONTEXT]);
+        assert_eq!(flags.options_for(|| false), ["commit=9"]);
     }
 
     #[test]

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::{
+    ffi::CStr,
     fs::File,
     ops::Range,
     os::{
@@ -161,14 +162,35 @@ pub fn discard(device: &File, range: &Range<u64>) -> Result<()> {
     unsafe { ioctl(device, 0x1277, &mut [range.start, range.end - range.start]) }
 }
 
-pub fn disable_copy_on_write(file: &File) -> Result<()> {
-    const FS_NOCOW_FL: libc::c_int = 0x0080_0000;
-    let mut flags: libc::c_int = 0;
+/// As `chattr` sets them.
+#[derive(Clone, Copy)]
+pub enum FileFlag {
+    Synchronous = 0x8,
+    NoCopyOnWrite = 0x0080_0000,
+}
+
+fn file_flags(file: &File) -> Result<libc::c_int> {
+    let mut flags = 0;
     // SAFETY: FS_IOC_GETFLAGS fills an int, whatever its request number says.
-    unsafe { ioctl(file, libc::FS_IOC_GETFLAGS, &mut flags) }?;
-    flags |= FS_NOCOW_FL;
+    unsafe { ioctl(file, libc::FS_IOC_GETFLAGS, &mut flags) }.map(|()| flags)
+}
+
+pub fn has_file_flag(file: &File, flag: FileFlag) -> Result<bool> {
+    Ok(file_flags(file)? & flag as libc::c_int != 0)
+}
+
+pub fn add_file_flag(file: &File, flag: FileFlag) -> Result<()> {
+    let mut flags = file_flags(file)? | flag as libc::c_int;
     // SAFETY: FS_IOC_SETFLAGS reads an int.
     unsafe { ioctl(file, libc::FS_IOC_SETFLAGS, &mut flags) }
+}
+
+/// Asks for an extended attribute that no file has.
+pub fn ask_for_attribute(path: &Path) -> Result<()> {
+    // SAFETY: both are C strings that outlive the call, and a size of 0 asks for no value.
+    let ask =
+        |path: &CStr| unsafe { libc::getxattr(path.as_ptr(), c"trusted.berth".as_ptr(), std::ptr::null_mut(), 0) };
+    Errno::result(path.with_nix_path(ask)?).map(drop)
 }
 
 pub fn ext4_resize(root: &File, mut blocks: u64) -> Result<()> {
@@ -210,9 +232,9 @@ pub fn bind_with_attributes(source: &Path, target: &Path, set: u64, clear: u64) 
             libc::syscall(libc::SYS_open_tree, libc::AT_FDCWD, source.as_ptr(), OPEN_TREE_CLONE | libc::O_CLOEXEC)
         }
     })?;
-    let fd = i32::try_from(Errno::result(opened)?).map_err(|_| Errno::EBADF)?;
-    // SAFETY: open_tree just returned this descriptor, and nothing else owns it.
-    let _tree = unsafe { OwnedFd::from_raw_fd(fd) };
+    // SAFETY: open_tree returns a new descriptor.
+    let tree = unsafe { own(opened) }?;
+    let fd = tree.as_raw_fd();
     let attributes = [set, clear, 0, 0];
     // SAFETY: `attributes` has the layout of `struct mount_attr`, and its size is passed along.
     Errno::result(unsafe {
@@ -241,24 +263,59 @@ pub fn bind_with_attributes(source: &Path, target: &Path, set: u64, clear: u64) 
     Errno::result(moved).map(drop)
 }
 
-/// Has the kernel load the filesystem on `device` and drop it again, mounted nowhere.
-pub fn load_filesystem(fs_type: &str, device: &Path) -> Result<()> {
-    const FSOPEN_CLOEXEC: libc::c_int = 1;
-    const FSCONFIG_SET_STRING: libc::c_int = 1;
-    const FSCONFIG_CMD_CREATE: libc::c_int = 6;
-    // SAFETY: `name` is a C string that outlives the call.
-    let opened =
-        fs_type.with_nix_path(|name| unsafe { libc::syscall(libc::SYS_fsopen, name.as_ptr(), FSOPEN_CLOEXEC) })?;
-    let fd = i32::try_from(Errno::result(opened)?).map_err(|_| Errno::EBADF)?;
-    // SAFETY: fsopen just returned this descriptor, and nothing else owns it.
-    let _context = unsafe { OwnedFd::from_raw_fd(fd) };
-    Errno::result(device.with_nix_path(|device| {
-        // SAFETY: the key and the value are C strings that outlive the call.
-        unsafe { libc::syscall(libc::SYS_fsconfig, fd, FSCONFIG_SET_STRING, c"source".as_ptr(), device.as_ptr(), 0) }
-    })?)?;
-    let none = std::ptr::null::<libc::c_char>();
-    // SAFETY: this command takes no key and no value.
-    Errno::result(unsafe { libc::syscall(libc::SYS_fsconfig, fd, FSCONFIG_CMD_CREATE, none, none, 0) }).map(drop)
+/// A filesystem that is being set up, or is loaded, and is mounted nowhere. It is unloaded when this is dropped.
+pub struct FilesystemContext(OwnedFd);
+
+/// # Safety
+/// `result` is that of a system call which returns a new descriptor.
+unsafe fn own(result: libc::c_long) -> Result<OwnedFd> {
+    let fd = i32::try_from(Errno::result(result)?).map_err(|_| Errno::EBADF)?;
+    // SAFETY: nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+impl FilesystemContext {
+    const CLOSE_ON_EXEC: libc::c_int = 1;
+
+    pub fn open(fs_type: &str) -> Result<Self> {
+        // SAFETY: `name` is a C string that outlives the call, and fsopen returns a new descriptor.
+        let open = |name: &CStr| unsafe { own(libc::syscall(libc::SYS_fsopen, name.as_ptr(), Self::CLOSE_ON_EXEC)) };
+        fs_type.with_nix_path(open)?.map(Self)
+    }
+
+    fn configure(&self, command: libc::c_int, key: Option<&CStr>, value: Option<&CStr>) -> Result<()> {
+        let [key, value] = [key, value].map(|text| text.map_or(std::ptr::null(), CStr::as_ptr));
+        // SAFETY: each pointer is null or a C string that outlives the call, and the commands used here take no others.
+        Errno::result(unsafe { libc::syscall(libc::SYS_fsconfig, self.0.as_raw_fd(), command, key, value, 0) })
+            .map(drop)
+    }
+
+    /// `option` is `KEY` or `KEY=VALUE`.
+    pub fn set(&self, option: &str) -> Result<()> {
+        const SET_FLAG: libc::c_int = 0;
+        const SET_STRING: libc::c_int = 1;
+        let Some((key, value)) = option.split_once('=') else {
+            return option.with_nix_path(|key| self.configure(SET_FLAG, Some(key), None))?;
+        };
+        let set = |key: &CStr| {
+            value.trim_matches('"').with_nix_path(|value| self.configure(SET_STRING, Some(key), Some(value)))
+        };
+        key.with_nix_path(set)??
+    }
+
+    pub fn load(fs_type: &str, device: &Path, options: &[String]) -> Result<Self> {
+        const CREATE: libc::c_int = 6;
+        let context = Self::open(fs_type)?;
+        context.set(&format!("source={}", device.display()))?;
+        options.iter().try_for_each(|option| context.set(option))?;
+        context.configure(CREATE, None, None).map(|()| context)
+    }
+
+    /// The root of a loaded filesystem, in a mount that no path leads to and that ends with the descriptor.
+    pub fn mount(&self) -> Result<OwnedFd> {
+        // SAFETY: fsmount takes no pointer, and returns a new descriptor.
+        unsafe { own(libc::syscall(libc::SYS_fsmount, self.0.as_raw_fd(), Self::CLOSE_ON_EXEC, 0)) }
+    }
 }
 
 /// Has the kernel kill the child when the thread that spawns it ends.

@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::{Node, NodeError, OpenPool, presence::Presence};
 use crate::{
     linux::{
-        self, Device, Doing, SysError, durable, freeze,
+        self, Device, SysError, durable, freeze,
         image::{self, Buffer, Image, LARGEST_IO, Sink},
     },
     pool::{Lasting, PoolError},
@@ -32,13 +32,23 @@ pub struct Subject {
     pub user: Option<String>,
 }
 
+impl Subject {
+    pub fn with_record(self, volume: Volume) -> Self {
+        Self { volume: volume.into(), ..self }
+    }
+}
+
 impl Node {
     pub(super) fn subject(&self, id: VolumeId) -> Result<Subject, NodeError> {
         let (pool, volume) = self.sound(id)?;
+        // What a failed pool can still read may be all that is left, so only a hang is refused.
+        if pool.hangs() {
+            pool.expect_no_fault()?;
+        }
         pool.intact_allocation(&volume)?;
-        let undo = pool.store.undo_path(id);
-        if undo.try_exists().at("inspect", &undo)? {
-            return Err(NodeError::CannotCopy("a growth of its filesystem was cut short; stage it once".into()));
+        if pool.store.undo_files(id).any_exists()? {
+            let why = "a growth or repair of its filesystem was cut short; stage it once";
+            return Err(NodeError::CannotCopy(why.into()));
         }
         let presence = Presence::survey(self, id)?;
         let staged = presence.any_mount().map(|mount| mount.path.clone());

@@ -1,127 +1,50 @@
-//! The pools of a node and the volumes in them, as read from their records.
+//! A pool's volumes, as read from their records.
 
-use std::{
-    collections::BTreeSet,
-    ops::RangeBounds,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeSet, ops::RangeBounds, sync::Arc};
 
 use parking_lot::Mutex;
 
 use super::{
     NodeError,
+    deadline::Deadline,
     entries::{Entries, Entry},
 };
 use crate::{
     linux::{SysError, filesystem},
-    pool::{self, Backend, Hold, Host, Ledger, NoRoom, OpenError, Pool, PoolSpec},
+    pool::{Footprint, Hold, Ledger, NoRoom, Pool, PoolSpec},
     volume::{Bytes, Kind, Needs, Provisioning, Selection, Sort, Unmet, Volume, VolumeId, VolumeName},
 };
 
-/// How often a call for another pool looks for a volume group that is away.
-const SEARCH_PAUSE: Duration = Duration::from_secs(15);
-
-/// A configured pool, whose disk may come and go.
-pub struct PoolSlot {
-    pub spec: PoolSpec,
-    host: Arc<Host>,
-    opened: Mutex<Option<Arc<OpenPool>>>,
-    /// When opening last failed.
-    opening: Mutex<Option<Instant>>,
-    /// The disk went, so the pool's lock may still be this process's own.
-    was_lost: AtomicBool,
-}
-
+/// Every change goes through here, and is refused while the pool has a fault.
 pub struct OpenPool {
     pub spec: PoolSpec,
     pub store: Box<dyn Pool>,
     pub ledger: Ledger,
     entries: Mutex<Entries>,
-}
-
-impl PoolSlot {
-    pub fn new(spec: PoolSpec, host: Arc<Host>) -> Self {
-        Self { spec, host, opened: Mutex::default(), opening: Mutex::default(), was_lost: false.into() }
-    }
-
-    /// Touches no disk.
-    pub fn last_opened(&self) -> Option<Arc<OpenPool>> {
-        self.opened.lock().clone()
-    }
-
-    /// For calls that are about another pool, which a search of all disks must not hold up.
-    pub fn at_hand(&self) -> Option<Arc<OpenPool>> {
-        let is_due =
-            || self.opening.try_lock().is_some_and(|failed| failed.is_none_or(|at| at.elapsed() > SEARCH_PAUSE));
-        self.last_opened()
-            .or_else(|| (matches!(self.spec.backend, Backend::Dir(_)) || is_due()).then(|| self.open().ok())?)
-    }
-
-    pub fn open(&self) -> Result<Arc<OpenPool>, NodeError> {
-        self.try_open().map_err(|cause| NodeError::PoolUnavailable { pool: self.spec.name.clone(), cause })
-    }
-
-    /// Every call looks again, so a disk that is mounted late needs no restart.
-    pub fn try_open(&self) -> Result<Arc<OpenPool>, OpenError> {
-        let present = || self.last_opened().filter(|pool| pool.store.is_present());
-        if let Some(pool) = present() {
-            return Ok(pool);
-        }
-        let mut failed = self.opening.lock();
-        if let Some(pool) = present() {
-            return Ok(pool);
-        }
-        let gone = self.opened.lock().take();
-        if let Some(pool) = gone {
-            // Closing waits for background work, which may be stuck on that very disk.
-            let _ = std::thread::Builder::new().spawn(move || drop(pool));
-            tracing::error!(pool = %self.spec.name, "the pool's disk has gone");
-            self.was_lost.store(true, Ordering::Relaxed);
-        }
-        let opened = pool::open(&self.spec, &self.host).and_then(|store| Ok(OpenPool::read(self.spec.clone(), store)?));
-        *failed = opened.is_err().then(Instant::now);
-        let pool = Arc::new(opened.map_err(|error| match error {
-            OpenError::Locked(_) if self.was_lost.load(Ordering::Relaxed) => OpenError::Closing,
-            other => other,
-        })?);
-        self.was_lost.store(false, Ordering::Relaxed);
-        tracing::info!(pool = %self.spec.name, volumes = pool.count(Sort::Volume), "opened the pool");
-        *self.opened.lock() = Some(pool.clone());
-        Ok(pool)
-    }
-
-    /// Ends the pool's background work.
-    pub fn close(&self) {
-        let pool = self.opened.lock().take();
-        drop(pool);
-    }
-
-    pub fn forget(&self) -> Result<(), NodeError> {
-        let in_use = self.try_open().ok().map(|pool| pool.store.tag());
-        if !self.host.memory.forget(&self.spec, in_use)? {
-            return Err(NodeError::PoolIsAvailable(self.spec.name.clone()));
-        }
-        tracing::warn!(pool = %self.spec.name, "forgot the earlier pool, as ordered");
-        self.open().map(drop)
-    }
+    pub(super) failure: Mutex<Option<String>>,
+    pub(super) probe_deadline: Deadline,
 }
 
 impl OpenPool {
-    fn read(spec: PoolSpec, store: Box<dyn Pool>) -> Result<Self, SysError> {
-        let pool = Self { ledger: Ledger::new(&spec), spec, store, entries: Mutex::default() };
+    pub(super) fn start(spec: PoolSpec, store: Box<dyn Pool>) -> Result<Arc<Self>, SysError> {
+        let (entries, failure, probe_deadline) = Default::default();
+        let pool = Arc::new(Self { ledger: Ledger::new(&spec), spec, store, entries, failure, probe_deadline });
         for id in pool.store.ids()? {
             let entry = pool.load(id);
-            if let Entry::Damaged(why) = &entry {
-                tracing::error!(volume = %id, %why, "the volume is out of service");
+            match &entry {
+                Entry::Damaged(why) => tracing::error!(volume = %id, %why, "the volume is out of service"),
+                Entry::Sound(volume) => super::log_warnings(volume),
             }
             pool.enter(id, &entry);
             pool.entries.lock().set(id, Some(entry));
         }
-        Ok(pool)
+        pool.is_present();
+        pool.start_probing().map(|()| pool)
+    }
+
+    /// Nothing, where it cannot be had.
+    pub fn footprint(&self, id: VolumeId) -> Footprint {
+        self.expect_no_fault().ok().and_then(|()| self.store.footprint(id).ok()).unwrap_or_default()
     }
 
     fn load(&self, id: VolumeId) -> Entry {
@@ -143,7 +66,7 @@ impl OpenPool {
     /// A damaged record is read again, since the fault may have passed or been mended.
     pub fn entry(&self, id: VolumeId) -> Option<Entry> {
         let entry = self.entries.lock().get(&id).cloned()?;
-        if matches!(entry, Entry::Sound(_)) {
+        if matches!(entry, Entry::Sound(_)) || self.hangs() {
             return Some(entry);
         }
         let reread = self.load(id);
@@ -189,8 +112,9 @@ impl OpenPool {
     }
 
     /// Books the room that `volume` needs beyond the `held` bytes it has.
-    pub fn book(&self, volume: &Volume, held: Bytes) -> Result<Result<Hold<'_>, NoRoom>, SysError> {
-        self.ledger.book(self.store.as_ref(), volume.id, volume.size, volume.settings.provisioning, held)
+    pub fn book(&self, volume: &Volume, held: Bytes) -> Result<Result<Hold<'_>, NoRoom>, NodeError> {
+        self.expect_no_fault()?;
+        Ok(self.ledger.book(self.store.as_ref(), volume.id, volume.size, volume.settings.provisioning, held)?)
     }
 
     /// As `book`, for a change that is infeasible without the room. A passing shortage is not that.
@@ -223,12 +147,14 @@ impl OpenPool {
 
     /// Only for making a loan, and for sealing what was lent.
     pub fn save_with_loan(&self, volume: Volume) -> Result<Arc<Volume>, NodeError> {
+        self.expect_no_fault()?;
         self.store.save(volume.id, &volume).map_err(|error| NodeError::unsaved(&self.spec.name, error))?;
         Ok(self.insert(volume))
     }
 
     /// The way to the store for all that changes a volume's data or lets others change it. A loan ends first, durably.
     pub fn changing(&self, id: VolumeId) -> Result<&dyn Pool, NodeError> {
+        self.expect_no_fault()?;
         let lent = self.records(id..=id).pop().filter(|volume| volume.lent.is_some());
         lent.map(|volume| self.save(Volume::clone(&volume))).transpose().map(|_| self.store.as_ref())
     }
@@ -253,6 +179,7 @@ impl OpenPool {
 
     /// Stores `record`, and then makes it count under `to`.
     pub fn rename(&self, from: VolumeId, to: VolumeId, record: Volume) -> Result<Arc<Volume>, NodeError> {
+        self.expect_no_fault()?;
         let renamed = self.store.save(from, &record).and_then(|()| self.store.rename(from, to));
         renamed.map_err(|error| NodeError::unsaved(&self.spec.name, error))?;
         let volume = Arc::new(record.stored_as(to).ok_or(NodeError::Interrupted)?);
@@ -269,6 +196,7 @@ impl OpenPool {
     }
 
     pub fn remove(&self, id: VolumeId) -> Result<(), NodeError> {
+        self.expect_no_fault()?;
         self.store.remove(id).map_err(|error| NodeError::unsaved(&self.spec.name, error))?;
         self.entries.lock().set(id, None);
         self.ledger.release(id);
@@ -277,7 +205,9 @@ impl OpenPool {
 
     /// What the volume's data takes on the disk, if all of it is there. A cut-off expansion adds to it.
     pub fn intact_allocation(&self, volume: &Volume) -> Result<Bytes, NodeError> {
-        let footprint = self.store.footprint(volume.id).map_err(|error| NodeError::Damaged(error.to_string()))?;
+        let unreachable =
+            |error: SysError| self.expect_no_fault().err().unwrap_or(NodeError::Damaged(error.to_string()));
+        let footprint = self.store.footprint(volume.id).map_err(unreachable)?;
         if footprint.length < volume.size {
             return Err(NodeError::Damaged(format!("its data has {} of {}", footprint.length, volume.size)));
         }

@@ -4,17 +4,14 @@ use std::{
     collections::HashMap,
     sync::{Arc, mpsc},
     thread::{self, JoinHandle},
-    time::Duration,
 };
 
-use super::{Node, OpenPool, PoolReport, Summary, inspect::usage_of, presence::Presence};
+use super::{Node, OpenPool, PoolReport, Summary, fault::LONGEST_SILENCE, inspect::usage_of, presence::Presence};
 use crate::{
     linux::MountTable,
     volume::{Ailment, Bytes, Kind, Sort, VolumeId},
 };
 
-/// Under the 10 s that Prometheus gives a scrape.
-const LONGEST_SILENCE: Duration = Duration::from_secs(8);
 /// With this many looks stuck in one pool, it is the pool that hangs.
 const MOST_STUCK: usize = 4;
 
@@ -37,6 +34,8 @@ pub struct Reading {
 pub struct Checkup {
     pub pools: Vec<PoolReport>,
     pub volumes: Vec<Reading>,
+    /// The snapshots and trash that have a problem.
+    pub abnormal_copies: Vec<Summary>,
 }
 
 enum Finding {
@@ -68,19 +67,22 @@ impl Node {
         let mut looks: HashMap<_, _> = (0..self.pools.len()).filter_map(start).collect();
         drop((overdue, sender));
 
-        let mut checkup = Checkup { pools: self.pools.iter().map(PoolReport::silent).collect(), volumes: Vec::new() };
+        let mut pools: Vec<_> = self.pools.iter().map(|slot| PoolReport::silent(slot)).collect();
+        let mut readings = Vec::new();
         while let Ok((pool, finding)) = findings.recv_timeout(LONGEST_SILENCE) {
             match finding {
-                Finding::Pool(report) => checkup.pools[pool] = report,
+                Finding::Pool(report) => pools[pool] = report,
                 Finding::NextIs(id) => _ = looks.entry(pool).and_modify(|look| look.volume = Some(id)),
-                Finding::Volume(reading) => checkup.volumes.push(reading),
+                Finding::Volume(reading) => readings.push(reading),
                 Finding::End => _ = looks.remove(&pool),
             }
         }
         let stuck_at = |look: &Look| Some(self.silent(&*self.pools[look.pool].last_opened()?, look.volume?));
-        checkup.volumes.extend(looks.values().filter_map(stuck_at));
+        readings.extend(looks.values().filter_map(stuck_at));
         self.overdue.lock().extend(looks.into_values());
-        checkup
+        let (volumes, others): (Vec<_>, _) = readings.into_iter().partition(|it| it.summary.id.sort() == Sort::Volume);
+        let abnormal_copies = others.into_iter().map(|it| it.summary).filter(|it| it.problem.is_some()).collect();
+        Checkup { pools, volumes, abnormal_copies }
     }
 
     fn look_at(&self, index: usize, with_volumes: bool, stuck: &[VolumeId], tell: impl Fn(Finding)) {
@@ -89,7 +91,7 @@ impl Node {
         tell(Finding::Pool(PoolReport::new(slot, opened.as_deref())));
         if with_volumes && let Ok(pool) = &opened {
             let table = MountTable::read().ok().map(Arc::new);
-            for id in pool.entries().into_iter().map(|(id, _)| id).filter(|id| id.sort() == Sort::Volume) {
+            for (id, _) in pool.entries() {
                 tell(Finding::NextIs(id));
                 let is_stuck = stuck.contains(&id);
                 let reading = if is_stuck { Some(self.silent(pool, id)) } else { self.read(pool, id, table.clone()) };
@@ -115,13 +117,13 @@ impl Node {
 
     fn read(&self, pool: &OpenPool, id: VolumeId, table: Option<Arc<MountTable>>) -> Option<Reading> {
         let (mut summary, mut used) = (self.summarise(pool, id, pool.entry(id)?), None);
-        let table = table.filter(|_| !self.uses.of(id).is_empty());
+        let table = table.filter(|_| id.sort() == Sort::Volume && !self.uses.of(id).is_empty());
         if let Some(presence) = table.and_then(|table| Presence::survey_in(self, id, table).ok()) {
             self.add_problems_in_use(&mut summary, &presence);
             let is_filesystem = summary.record.as_ref().is_some_and(|volume| volume.kind != Kind::Block);
             let usage = presence.uses().filter(|_| is_filesystem).find_map(|note| usage_of(presence.at(&note.path)?.0));
             used = usage.map(|(bytes, _)| Bytes(bytes.used));
         }
-        Some(Reading { summary, allocated: pool.store.footprint(id).unwrap_or_default().allocated, used })
+        Some(Reading { summary, allocated: pool.footprint(id).allocated, used })
     }
 }

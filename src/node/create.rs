@@ -8,6 +8,7 @@ use crate::{
         self, SysError,
         filesystem::{self, FormatError},
         image::Image,
+        mount,
     },
     volume::{Birth, Bytes, CreateRequest, Filesystem, Kind, Phase, SectorSize, Settings, Sort, Volume},
 };
@@ -40,6 +41,7 @@ impl Node {
             return self.create_copy(pool, request, self.origin(request, remote, None)?);
         }
 
+        expect_known_flags(request.kind, request)?;
         let size = request.range.size_for_new(request.kind, pool.store.step())?;
         self.make_empty(&pool, Volume::new(request, size, self.birth(&pool)?))
     }
@@ -57,6 +59,7 @@ impl Node {
         created.map_err(|error| NodeError::unmade(&volume, error))?;
         hold.keep();
         tracing::info!(id = %volume.id, size = %volume.size, kind = %volume.kind, pool = %volume.pool, "created");
+        super::log_warnings(&volume);
         Ok(pool.insert(volume))
     }
 
@@ -83,4 +86,10 @@ impl Node {
             .then_some(())
             .ok_or_else(|| FormatError::bad_options(kind, &volume.mkfs_options, "the result could not be mounted"))
     }
+}
+
+/// A volume that could never be staged is refused at once.
+pub(super) fn expect_known_flags(kind: Kind, request: &CreateRequest) -> Result<(), NodeError> {
+    let Kind::Mount(filesystem) = kind else { return Ok(()) };
+    Ok(mount::expect_known(filesystem, &request.mount_options.0)?)
 }

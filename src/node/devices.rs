@@ -43,12 +43,19 @@ impl Node {
     /// False, with the limits in force again, when the device stays.
     pub(super) fn detach(&self, id: VolumeId, device: &Device) -> Result<bool, SysError> {
         let pool = self.find(id).ok().map(|(pool, _)| pool);
-        if pool.is_none() && device.mapper_name.is_some() {
+        // With no pool, only a note tells a logical volume from its namesake in another group.
+        let is_noted = || self.uses.of(id).iter().any(|note| note.device == device.name);
+        if pool.is_none() && device.mapper_name.is_some() && !is_noted() {
             return Ok(false);
         }
         // Cleared first: once detached, the number may be another volume's.
         self.throttle.set(device.number, Limits::default())?;
-        let detached = pool.map_or_else(|| self.host.stock.detach(device), |pool| pool.store.detach(id, device));
+        let detached = match pool {
+            Some(pool) if pool.expect_no_fault().is_ok() => pool.store.detach(id, device),
+            // LVM does nothing without its disks.
+            _ if device.mapper_name.is_some() => Ok(linux::mapper::remove(device).is_ok()),
+            _ => self.host.stock.detach(device),
+        };
         if let (Ok(false), Ok(volume)) = (&detached, self.volume(id)) {
             self.throttle.set(device.number, volume.settings.limits)?;
         }

@@ -2,12 +2,15 @@
 
 use std::{path::Path, sync::Arc};
 
-use super::{Checkup, Node, PoolReport, PoolTrouble};
+use super::{Checkup, Node, PoolReport, PoolTrouble, Summary, trash::unix_seconds};
 use crate::{
     linux::{self, MountTable, Throttle, command, filesystem},
     pool::Backend,
-    volume::{Filesystem, KernelVersion},
+    volume::{Filesystem, KernelVersion, Volume},
 };
+
+const MOST_NAMED: usize = 5;
+const WEEK: u64 = 7 * 86_400;
 
 #[derive(Clone, Copy)]
 pub enum Level {
@@ -40,6 +43,21 @@ impl Check {
     pub fn new(subject: &str, finding: Result<String, String>, level: Level, remedy: &str) -> Self {
         let (level, remedy) = if finding.is_ok() { (Level::Ok, "") } else { (level, remedy) };
         Self { subject: subject.into(), level, finding: finding.unwrap_or_else(|wrong| wrong), remedy: remedy.into() }
+    }
+
+    /// A warning that gives the first few of `findings`, if there are any.
+    fn of_all(subject: &str, findings: &[String], adjective: &str, remedy: &str) -> Self {
+        let named = findings[..findings.len().min(MOST_NAMED)].join("; ");
+        let finding = either(
+            findings.is_empty(),
+            format!("none is {adjective}"),
+            format!("{} {adjective}: {named}", findings.len()),
+        );
+        Self::new(subject, finding, Level::Warning, remedy)
+    }
+
+    pub fn of_settings(warnings: &[String]) -> Self {
+        Self::of_all("settings", warnings, "likely to be a mistake", "Write what was meant.")
     }
 }
 
@@ -100,9 +118,9 @@ pub fn examine_machine(throttle: &Throttle, socket: &Path) -> Vec<Check> {
             "Run `modprobe loop`, and in a container mount the host's /dev.",
         ),
         Check::new("reservations", discards, Level::Warning, "Upgrade to Linux 5.19 or later, or use an lvm pool."),
-        tools("ext4 tools", &["mkfs.ext4", "e2fsck", "resize2fs"], "e2fsprogs", Level::Failure),
-        tools("xfs tools", &["mkfs.xfs"], "xfsprogs", Level::Warning),
-        tools("btrfs tools", &["mkfs.btrfs"], "btrfs-progs", Level::Warning),
+        tools("ext4 tools", &["mkfs.ext4", "e2fsck", "e2undo", "resize2fs"], "e2fsprogs", Level::Failure),
+        tools("xfs tools", &["mkfs.xfs", "xfs_repair"], "xfsprogs", Level::Warning),
+        tools("btrfs tools", &["mkfs.btrfs", "btrfs"], "btrfs-progs", Level::Warning),
         Check::new("cgroups", limits, Level::Warning, limits_remedy),
         Check::new(
             "mount propagation",
@@ -119,7 +137,7 @@ fn examine_pool(report: PoolReport) -> Check {
     let (level, remedy) = match trouble.as_ref().map(|(trouble, _)| trouble) {
         Some(PoolTrouble::Unavailable) => (
             Level::Failure,
-            "Mount or connect its disk, or see the kernel's log if it hangs. If it is gone for good, run `berth pool forget POOL --node NODE`.",
+            "Mount or connect its disk. If it has failed or hangs, see the kernel's log and \"A disk has failed\" in the manual. If it is gone for good, run `berth pool forget POOL --node NODE`.",
         ),
         Some(PoolTrouble::DiskMissing) => {
             (Level::Failure, "Connect them again; `berth disk list` shows what is there.")
@@ -150,21 +168,33 @@ impl Node {
                 "thin-provisioning-tools, e2fsprogs, xfsprogs and btrfs-progs, so that copies skip unused space";
             checks.push(tools("block map tools", &readers, packages, Level::Warning));
         }
-        let Checkup { pools, volumes } = self.checkup();
+        let Checkup { pools, volumes, abnormal_copies } = self.checkup();
         checks.extend(pools.into_iter().map(examine_pool));
-        let unwell: Vec<_> = volumes
-            .iter()
-            .map(|reading| &reading.summary)
-            .filter_map(|volume| Some((volume.id, volume.problem.as_ref()?)))
-            .collect();
-        let first =
-            unwell.first().map(|(id, problem)| format!("{} abnormal, such as {id}: {}", unwell.len(), problem.message));
-        checks.push(Check::new(
-            "volumes",
-            first.map_or(Ok("none is abnormal".into()), Err),
-            Level::Warning,
-            "`berth volume get` gives a volume's problem.",
-        ));
+        let volumes: Vec<_> = volumes.into_iter().map(|reading| reading.summary).collect();
+        let problem = |it: &Summary| Some(format!("{}: {}", describe(it), it.problem.as_ref()?.message));
+        let problems: Vec<_> = volumes.iter().chain(&abnormal_copies).filter_map(problem).collect();
+        let remedy = "`berth volume get` and `berth snapshot list` give each problem.";
+        checks.push(Check::of_all("volumes", &problems, "abnormal", remedy));
+
+        let notes = |of: fn(&Volume) -> Vec<String>| -> Vec<_> {
+            let records = volumes.iter().filter_map(|it| Some((it, of(it.record.as_ref()?))));
+            records.flat_map(|(it, notes)| notes.into_iter().map(|note| format!("{}: {note}", describe(it)))).collect()
+        };
+        let remedy = "After a repair, look for its cause in the kernel's log. Growth is tried again at each stage.";
+        checks.push(Check::of_all("filesystems", &notes(filesystem_notes), "newly repaired or unable to grow", remedy));
+        checks.push(Check::of_settings(&[self.warnings.clone(), notes(Volume::warnings)].concat()));
         checks
     }
+}
+
+fn describe(summary: &Summary) -> String {
+    let name = summary.record.as_ref().map(|record| format!(" {}", record.name)).unwrap_or_default();
+    format!("the {}{name} ({})", summary.id.sort(), summary.id)
+}
+
+fn filesystem_notes(volume: &Volume) -> Vec<String> {
+    let repair =
+        volume.filesystem.last_repair.iter().filter(|it| unix_seconds() < it.unix_seconds.saturating_add(WEEK));
+    let growth = volume.filesystem.growth_failure.iter().map(|why| format!("it cannot grow: {why}"));
+    repair.map(|repair| format!("it was repaired: {}", repair.summary)).chain(growth).collect()
 }

@@ -53,6 +53,10 @@ pub enum NodeError {
     SingleTarget(PathBuf),
     #[error("the {0} filesystem cannot grow while it is mounted, because {1}; it grows when the volume is next staged")]
     GrowsWhenStaged(Filesystem, &'static str),
+    #[error("the {0} filesystem could not grow when it was last staged: {1}")]
+    CannotGrow(Filesystem, String),
+    #[error("{why}, and it cannot be mounted afresh: {obstacle}")]
+    Stopped { why: String, obstacle: String },
     #[error("the pool \"{0}\" is available, so there is nothing to forget")]
     PoolIsAvailable(PoolName),
 
@@ -63,6 +67,8 @@ pub enum NodeError {
     NoRoom { pool: PoolName, size: Bytes, why: String },
     #[error("the pool \"{pool}\" on this node cannot take the volume: {why}")]
     Unfit { pool: PoolName, why: Unmet },
+    #[error("the pool \"{pool}\" on this node has failed, and takes no new volumes: {why}")]
+    TakesNoVolumes { pool: PoolName, why: String },
     #[error("the pool \"{pool}\" has no room to grow the volume to {size}: {why}")]
     NoRoomToGrow { pool: PoolName, size: Bytes, why: String },
     #[error("the volume has {size}, less than the {required} asked for; expand it through the controller first")]
@@ -100,6 +106,8 @@ pub enum NodeError {
     InEarlierPool { pool: PoolName, place: String },
     #[error("the pool \"{pool}\" is unavailable: {cause}")]
     PoolUnavailable { pool: PoolName, cause: OpenError },
+    #[error("the pool \"{pool}\" is unavailable: {why}")]
+    PoolFailed { pool: PoolName, why: String },
     #[error("the volume is damaged, and its data is left as it is: {0}")]
     Damaged(String),
     #[error("the pool \"{pool}\" could not store the change: {why}")]
@@ -160,7 +168,8 @@ impl From<MountError> for NodeError {
     fn from(error: MountError) -> Self {
         match error {
             MountError::System(error) => Self::System(error),
-            flags @ MountError::Flags(_) => Self::MountFlags(flags),
+            refusal @ MountError::Refused { .. } => Self::Damaged(refusal.to_string()),
+            flags @ (MountError::Flag { .. } | MountError::Flags(_)) => Self::MountFlags(flags),
         }
     }
 }

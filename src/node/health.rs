@@ -38,7 +38,12 @@ impl Node {
     /// Looks at no mount.
     pub(super) fn problem_at_rest(&self, pool: &OpenPool, volume: &Volume) -> Option<Problem> {
         let copy_failure = || self.activities.failure(volume.id).map(|why| Ailment::CopyStopped.because(why));
-        data_problem(pool, volume).or_else(copy_failure)
+        let damage = || {
+            let damage = volume.filesystem.damage.as_ref().filter(|_| volume.id.sort() == Sort::Volume)?;
+            Some(Ailment::FilesystemDamaged.because(damage))
+        };
+        let fault = pool.expect_no_fault().err().map(Problem::from);
+        fault.or_else(|| data_problem(pool, volume)).or_else(copy_failure).or_else(damage)
     }
 
     pub(super) fn add_problems_in_use(&self, summary: &mut Summary, presence: &Presence) {

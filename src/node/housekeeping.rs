@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Node, trash::unix_seconds};
+use super::{Node, NodeError, fault::LONGEST_SILENCE, trash::unix_seconds};
 use crate::volume::{Volume, VolumeId};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
@@ -17,7 +17,9 @@ impl Node {
                     Ok((_, volume)) if node.is_due(&volume) => node.delete(id),
                     _ => Ok(()),
                 };
-                match self.exclusively(id.name_digest(), remove).await {
+                // A removal that hangs goes on by itself, and holds up no other pool's.
+                let removed = tokio::time::timeout(LONGEST_SILENCE, self.exclusively(id, remove)).await;
+                match removed.unwrap_or(Err(NodeError::Stalled)) {
                     Ok(()) => tracing::info!(%id, "its time was up"),
                     Err(error) => tracing::warn!(%id, %error, "its time is up, and it cannot be removed"),
                 }
@@ -28,7 +30,8 @@ impl Node {
 
     /// Touches no disk.
     fn due(&self) -> Vec<VolumeId> {
-        let records = self.pools.iter().filter_map(|slot| slot.last_opened()).flat_map(|pool| pool.records(..));
+        let pools = self.pools.iter().filter_map(|slot| slot.last_opened());
+        let records = pools.filter(|pool| pool.expect_no_fault().is_ok()).flat_map(|pool| pool.records(..));
         records.filter(|volume| self.is_due(volume)).map(|volume| volume.id).collect()
     }
 

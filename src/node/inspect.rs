@@ -7,7 +7,7 @@ use nix::sys::statvfs::statvfs;
 use super::{Entry, MountPoint, Node, NodeError, OpenPool, PoolSlot, presence::Presence, uses::Use};
 use crate::{
     linux::{Device, Mount},
-    pool::{self, PoolSpec, Room, Verdict},
+    pool::{self, OpenError, PoolSpec, Room, Verdict},
     volume::{Bytes, Kind, Location, PoolName, Problem, Provisioning, SectorSize, Selection, Sort, Volume, VolumeId},
 };
 
@@ -89,7 +89,7 @@ impl Node {
             Ok(volume) => (volume.node.clone(), volume.size, Some(volume.clone()), self.problem_at_rest(pool, &volume)),
             Err(error) => {
                 let home = pool.store.homes().iter().find(|home| home.digest() == id.node_digest());
-                let size = pool.store.footprint(id).unwrap_or_default().length;
+                let size = pool.footprint(id).length;
                 (home.unwrap_or(&self.location).clone(), size, None, Some(error.into()))
             }
         };
@@ -109,7 +109,7 @@ impl Node {
             Some(MountReport { path: note.path.clone(), staged_at, read_only: presence.at(&note.path)?.0.read_only })
         };
         let mounts = presence.uses().filter_map(describe).collect();
-        let allocated = pool.store.footprint(id).unwrap_or_default().allocated;
+        let allocated = pool.footprint(id).allocated;
         Ok(Detail { summary, allocated, mounts, devices: presence.devices.clone() })
     }
 
@@ -168,13 +168,14 @@ fn report(slot: &PoolSlot) -> PoolReport {
 impl PoolReport {
     /// Stands in for the report of a pool that takes too long.
     pub(super) fn silent(slot: &PoolSlot) -> Self {
-        Self { spec: slot.spec.clone(), state: Err("its disk does not answer".into()) }
+        Self { spec: slot.spec.clone(), state: Err(OpenError::Silent.to_string()) }
     }
 
     pub(super) fn new(slot: &PoolSlot, pool: Result<&OpenPool, &NodeError>) -> Self {
         let measure = |pool: &OpenPool| {
-            pool.ledger.room(pool.store.as_ref()).map(|room| PoolState {
-                room,
+            pool.expect_no_fault()?;
+            Ok::<_, NodeError>(PoolState {
+                room: pool.ledger.room(pool.store.as_ref())?,
                 sector_sizes: pool.store.sector_sizes(),
                 volumes: pool.count(Sort::Volume),
                 snapshots: pool.count(Sort::Snapshot),

@@ -16,6 +16,7 @@ pub struct Seen {
     told: HashMap<VolumeId, (Option<Arc<Volume>>, Option<Problem>)>,
     pool: Weak<OpenPool>,
     changes: usize,
+    had_fault: bool,
 }
 
 /// One pool's part of an inventory.
@@ -53,6 +54,8 @@ impl Node {
         };
         update.homes = pool.store.homes().into();
         let is_same_pool = seen.pool.upgrade().is_some_and(|earlier| Arc::ptr_eq(&earlier, &pool));
+        let has_fault = update.report.state.is_err();
+        let thorough = thorough || std::mem::replace(&mut seen.had_fault, has_fault) != has_fault;
         let (changes, changed) = pool.changes(Some(seen.changes).filter(|_| is_same_pool && !thorough));
         (seen.pool, seen.changes) = (Arc::downgrade(&pool), changes);
         let all = || pool.entries().into_iter().map(|(id, _)| id).chain(seen.told.keys().copied()).collect();

@@ -8,12 +8,15 @@ mod catalogue;
 mod checkup;
 mod create;
 mod custody;
+mod deadline;
 mod delete;
 mod devices;
 mod doctor;
 mod entries;
 mod error;
 mod expand;
+mod fault;
+mod filesystem;
 mod fill;
 mod health;
 mod housekeeping;
@@ -27,9 +30,12 @@ mod pause;
 mod presence;
 mod publish;
 mod reclaim;
+mod repair;
 mod restore;
+mod slot;
 mod snapshot;
 mod stage;
+mod threads;
 mod traffic;
 mod trash;
 mod uses;
@@ -37,7 +43,7 @@ mod uses;
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use activity::Activities;
-use catalogue::{OpenPool, PoolSlot};
+use catalogue::OpenPool;
 pub use checkup::{Checkup, Reading};
 pub use custody::Holding;
 pub use doctor::{Check, Level, examine_machine};
@@ -53,8 +59,11 @@ pub use mount_point::{BadPath, MountPoint};
 use parking_lot::Mutex;
 use pause::Freezer;
 pub use reclaim::Reclaim;
+pub use repair::FilesystemReport;
 pub use restore::Remote;
+use slot::PoolSlot;
 pub use stage::Capability;
+use threads::Work;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 pub use traffic::Traffic;
@@ -63,7 +72,7 @@ use uses::UseBook;
 use crate::{
     linux::{CgroupName, LoopStock, SysError, Throttle},
     pool::{Host, Memory, OpenError, PoolSpec},
-    volume::{Digest, Location, NodeId, Phase, PoolName, Sort, Volume, VolumeId, VolumeName},
+    volume::{Location, NodeId, Phase, PoolName, Sort, Volume, VolumeId, VolumeName},
 };
 
 pub struct NodeConfig {
@@ -77,6 +86,8 @@ pub struct NodeConfig {
     pub abandon_after: Duration,
     /// How long the old copy of a volume that has moved, or an orphan, stays in the trash.
     pub keep_old_copies_for: Duration,
+    /// About flags and keys that are taken as written, and were probably not meant so.
+    pub warnings: Vec<String>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -92,7 +103,8 @@ pub enum StartError {
 pub struct Node {
     pub id: NodeId,
     pub location: Location,
-    pools: Vec<PoolSlot>,
+    pools: Vec<Arc<PoolSlot>>,
+    warnings: Vec<String>,
     locks: Locks,
     uses: UseBook,
     inspections: Locks,
@@ -118,16 +130,16 @@ impl Node {
         let memory = Memory(config.state_dir.join("known-pools"));
         let (node, state_dir) = (location.clone(), config.state_dir.clone());
         let host = Arc::new(Host { node, state_dir, memory, stock: LoopStock::start()?, debts: Default::default() });
-        let mut pools: Vec<PoolSlot> = Vec::new();
+        let (mut pools, pool_count) = (Vec::<Arc<PoolSlot>>::new(), config.pools.len());
         for spec in config.pools {
             if pools.iter().any(|slot| slot.spec.name == spec.name) {
                 return Err(StartError::DuplicatePool(spec.name));
             }
-            pools.push(PoolSlot::new(spec, host.clone()));
+            pools.push(PoolSlot::new(spec, host.clone(), pool_count).into());
         }
         for slot in &pools {
-            match slot.try_open() {
-                Ok(_) => {}
+            match slot.open_at_start() {
+                Ok(()) => {}
                 Err(cause) if cause.is_misconfiguration() => {
                     return Err(StartError::Pool { pool: slot.spec.name.clone(), cause });
                 }
@@ -138,6 +150,7 @@ impl Node {
             id: config.id,
             location,
             pools,
+            warnings: config.warnings,
             locks: Locks::default(),
             uses: UseBook::open(config.state_dir.join("mounts"))?,
             inspections: Locks::default(),
@@ -158,44 +171,8 @@ impl Node {
 
     /// Volumes stay attached and mounted.
     pub fn stop(&self) {
-        self.pools.iter().for_each(PoolSlot::close);
+        self.pools.iter().for_each(|slot| slot.close());
         self.host.stock.close();
-    }
-
-    /// Runs `work` under the lock of a volume's name, and to its end even if the caller hangs up.
-    pub async fn exclusively<T: Send + 'static>(
-        self: &Arc<Self>,
-        name: Digest,
-        work: impl FnOnce(&Arc<Self>) -> Result<T, NodeError> + Send + 'static,
-    ) -> Result<T, NodeError> {
-        let guard = self.locks.acquire(name).await.ok_or(NodeError::Busy)?;
-        self.concurrently(move |node| {
-            let result = work(node);
-            node.announce_change();
-            drop(guard);
-            result
-        })
-        .await
-    }
-
-    /// Runs `work` off the async threads.
-    pub async fn concurrently<T: Send + 'static>(
-        self: &Arc<Self>,
-        work: impl FnOnce(&Arc<Self>) -> Result<T, NodeError> + Send + 'static,
-    ) -> Result<T, NodeError> {
-        let (node, span) = (self.clone(), tracing::Span::current());
-        tokio::task::spawn_blocking(move || span.in_scope(|| work(&node))).await.map_err(|_| NodeError::Interrupted)?
-    }
-
-    /// As `concurrently`, for reads that a disk can hold up. Those of one subject take turns, so that
-    /// a volume that hangs and is polled costs one thread, and not all of them in the end.
-    pub async fn inspect<T: Send + 'static>(
-        self: &Arc<Self>,
-        subject: impl ToString,
-        work: impl FnOnce(&Arc<Self>) -> Result<T, NodeError> + Send + 'static,
-    ) -> Result<T, NodeError> {
-        let turn = self.inspections.acquire(Digest::of(subject.to_string())).await.ok_or(NodeError::Stalled)?;
-        self.concurrently(move |node| (work(node), turn).0).await
     }
 
     fn announce_change(&self) {
@@ -208,12 +185,16 @@ impl Node {
     }
 
     fn slot(&self, name: &PoolName) -> Result<&PoolSlot, NodeError> {
-        let found = self.pools.iter().find(|slot| slot.spec.name == *name);
+        let found = self.pools.iter().map(Arc::as_ref).find(|slot| slot.spec.name == *name);
         found.ok_or_else(|| NodeError::unknown_pool(name, self.pools.iter().map(|slot| slot.spec.name.as_str())))
     }
 
+    fn slot_of(&self, id: VolumeId) -> Option<&PoolSlot> {
+        self.pools.iter().map(Arc::as_ref).find(|slot| id.is_in(slot.spec.name.as_str()))
+    }
+
     fn pool_of(&self, id: VolumeId) -> Result<Arc<OpenPool>, NodeError> {
-        self.pools.iter().find(|slot| id.is_in(slot.spec.name.as_str())).ok_or(NodeError::Elsewhere)?.open()
+        self.slot_of(id).ok_or(NodeError::Elsewhere)?.open()
     }
 
     /// `NotFound` only when the pool that would hold the volume has been read.
@@ -222,6 +203,7 @@ impl Node {
         if let Some(entry) = pool.entry(id) {
             return Ok((pool, entry));
         }
+        pool.expect_no_fault()?;
         if let Some(title) = custody::forwarding(&pool, id)? {
             return Err(NodeError::Moved(title));
         }
@@ -267,14 +249,22 @@ impl Node {
     }
 
     /// False only if `pool`, where the name is expected, has been read or is not served here.
-    pub fn has_name(&self, name: &VolumeName, pool: &PoolName) -> Result<bool, NodeError> {
-        let opened = self.slot(pool).ok().map(PoolSlot::open).transpose();
-        if self.id_of(Sort::Volume, name).is_some() { Ok(true) } else { opened.map(|_| false) }
+    pub async fn has_name(self: &Arc<Self>, name: VolumeName, pool: PoolName) -> Result<bool, NodeError> {
+        let share = self.slot(&pool).ok().map(|slot| (slot, Work::Read));
+        self.exclusively_in(share, name.digest(), move |node| {
+            let opened = node.slot(&pool).ok().map(PoolSlot::open).transpose();
+            if node.id_of(Sort::Volume, &name).is_some() { Ok(true) } else { opened.map(|_| false) }
+        })
+        .await
     }
 
     /// Should two volumes have one name, it means the newer.
     fn id_of(&self, sort: Sort, name: &VolumeName) -> Option<VolumeId> {
-        let pools = self.pools.iter().filter_map(PoolSlot::at_hand);
+        let pools = self.pools.iter().filter_map(|slot| slot.at_hand());
         pools.flat_map(|pool| pool.named(sort, name)).max_by_key(|(_, created)| *created).map(|(id, _)| id)
     }
+}
+
+fn log_warnings(volume: &Volume) {
+    volume.warnings().iter().for_each(|warning| tracing::warn!(id = %volume.id, name = %volume.name, "{warning}"));
 }

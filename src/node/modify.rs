@@ -46,6 +46,7 @@ impl Node {
         let now = changed.inspect_err(|_| drop(self.configure_all(&pool, &devices, &before)))?;
         hold.into_iter().for_each(|hold| hold.keep());
         tracing::info!(settings = ?now.effective_parameters(), "modified");
+        super::log_warnings(&now);
         self.configure_all(&pool, &devices, &now).map_err(|error| NodeError::unsaved(&now.pool, error))
     }
 
@@ -78,6 +79,7 @@ impl Node {
         for asked in change.limits.iter().filter(|asked| asked.limit != current.limits.get(asked.kind)) {
             let Some(limit) = asked.limit else { continue };
             let refuse = |why: String, accepted: String| ParameterError::new(&asked.key, &asked.value, why, accepted);
+            asked.check_meaning()?;
             if let (Some(ceiling), option) = pool.ceiling(asked.kind)
                 && limit > ceiling
             {

@@ -134,22 +134,22 @@ impl<'a> Presence<'a> {
 
     /// Drops the notes and detaches the devices that no mount needs any more.
     pub fn tidy(&self) -> Result<(), SysError> {
-        let live: Vec<_> = self.uses().cloned().collect();
-        if live != self.notes {
-            self.node.uses.replace(self.id, live);
-        }
         for device in self.devices.iter().filter(|device| !self.table.iter().any(|mount| mount.is_of(device))) {
             if !self.node.detach(self.id, device)? {
                 tracing::warn!(device = ?device.path(), "someone holds the device open, so it stays attached");
             }
+        }
+        let live: Vec<_> = self.uses().cloned().collect();
+        if live != self.notes {
+            self.node.uses.replace(self.id, live);
         }
         Ok(())
     }
 }
 
 impl Node {
-    /// Undoes what a failed stage or publish did: no teardown call follows a final error.
-    pub(super) fn tidy_after_failure(&self, id: VolumeId) {
+    /// For after a check, and a failed stage or publish: no teardown call follows a final error.
+    pub(super) fn detach_unused(&self, id: VolumeId) {
         if let Err(error) = Presence::survey(self, id).and_then(|presence| presence.tidy()) {
             tracing::warn!(%error, "a device may be left attached");
         }

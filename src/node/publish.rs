@@ -1,5 +1,7 @@
 //! Binds a staged volume at a workload's target path, and the reverse.
 
+use std::sync::Arc;
+
 use super::{
     Capability, MountPoint, Node, NodeError,
     mount_point::{Scaffold, remove_if_empty, staged_device},
@@ -26,7 +28,7 @@ impl Node {
             return Err(NodeError::BadMountPoint(path, "overlaps the staging path"));
         }
         let flags = capability.flags.clone().with_read_only(read_only || mode == AccessMode::ReaderOnly);
-        let presence = Presence::survey_for_change(self, id)?;
+        let presence = self.survey_for_use(&pool, &volume, &staging, &capability.flags)?;
         let note = |device: &Device| {
             let target = Some(Target { staging: staging.clone(), mode });
             presence.note(Use { path: path.clone(), device: device.name.clone(), flags: flags.fingerprint(), target });
@@ -66,21 +68,33 @@ impl Node {
                 Ok(mount::bind(&source, &path, &flags)?)
             }
         };
-        bind().inspect_err(|_| self.tidy_after_failure(id))?;
+        bind().inspect_err(|_| self.detach_unused(id))?;
         scaffold.keep();
         tracing::info!(target = ?path, read_only = flags.is_read_only(), "published");
         Ok(())
     }
 
-    pub fn unpublish(&self, id: VolumeId, target: &MountPoint) -> Result<(), NodeError> {
+    /// It needs nothing of the pool, so it takes none of its threads. Pods stop whatever hangs.
+    pub async fn unpublish(self: &Arc<Self>, id: VolumeId, target: MountPoint) -> Result<(), NodeError> {
+        let again = target.clone();
+        let unpublish = move |node: &Arc<Self>| Ok(node.unmount_target(id, &target)?.tidy()?);
+        match self.exclusively_in(None, id.name_digest(), unpublish).await {
+            // The lock is held by a call that is stuck. The devices are left to the unstage.
+            Err(NodeError::Busy) if self.slot_of(id).is_some_and(|slot| slot.hangs()) => {
+                self.concurrently(move |node| node.unmount_target(id, &again).map(drop)).await
+            }
+            other => other,
+        }
+    }
+
+    fn unmount_target(&self, id: VolumeId, target: &MountPoint) -> Result<Presence<'_>, NodeError> {
         let path = target.resolve();
         let mut presence = Presence::survey_for_change(self, id)?;
         presence.unmount(&path)?;
         if !presence.is_mount_point(&path) {
             remove_if_empty(&path)?;
         }
-        presence.tidy()?;
         tracing::info!(target = ?path, "unpublished");
-        Ok(())
+        Ok(presence)
     }
 }

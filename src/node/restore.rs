@@ -6,8 +6,9 @@
 use std::{path::Path, sync::Arc, time::Duration};
 
 use super::{
-    Guard, Node, NodeError, OpenPool,
+    Guard, Node, NodeError, OpenPool, Work,
     capture::Subject,
+    create::expect_known_flags,
     fill::{Feed, Input},
     lend::Loan,
 };
@@ -66,18 +67,26 @@ impl Origin {
 impl Node {
     /// Returns only a whole volume. A copy that takes long goes on, and the caller is told to ask again.
     pub async fn create(self: &Arc<Self>, request: CreateRequest, remote: Remote) -> Result<Arc<Volume>, NodeError> {
-        self.await_whole(
-            self.exclusively(request.name.digest(), move |node| node.begin_create(&request, remote)).await?,
-        )
-        .await
+        let (name, slot) = (request.name.clone(), self.slot(&request.parameters.pool).ok());
+        let begin = move |node: &Arc<Self>| node.begin_create(&request, remote);
+        let begun = self.exclusively_in(slot.map(|slot| (slot, Work::Change)), name.digest(), begin).await;
+        // A pool that has failed still knows its names, so a new one can go to another node.
+        let is_new = || {
+            let lacks_name = |pool: Arc<OpenPool>| pool.named(Sort::Volume, &name).is_empty();
+            slot.is_some_and(|slot| slot.last_opened().is_some())
+                && self.pools.iter().filter_map(|slot| slot.last_opened()).all(lacks_name)
+        };
+        match begun {
+            Err(NodeError::PoolFailed { pool, why }) if slot.is_some_and(|slot| slot.spec.name == pool) && is_new() => {
+                Err(NodeError::TakesNoVolumes { pool, why })
+            }
+            other => self.await_whole(other?).await,
+        }
     }
 
     /// As `create`, for a volume that another node has released.
     pub async fn adopt(self: &Arc<Self>, released: Volume, remote: Remote) -> Result<Arc<Volume>, NodeError> {
-        self.await_whole(
-            self.exclusively(released.id.name_digest(), move |node| node.begin_adopt(&released, remote)).await?,
-        )
-        .await
+        self.await_whole(self.exclusively(released.id, move |node| node.begin_adopt(&released, remote)).await?).await
     }
 
     async fn await_whole(self: &Arc<Self>, volume: Arc<Volume>) -> Result<Arc<Volume>, NodeError> {
@@ -87,7 +96,7 @@ impl Node {
         let (id, mut revisions) = (volume.id, self.revisions());
         let _ = tokio::time::timeout(COPY_WAIT, revisions.wait_for(|_| !self.activities.has_job(id))).await;
         let look = move |node: &Arc<Self>| node.give_up_if_hopeless(id).and_then(|()| node.whole(id));
-        match self.exclusively(id.name_digest(), look).await {
+        match self.exclusively(id, look).await {
             // Another call has started it afresh, under a new id.
             Err(NodeError::NotFound(_)) => Err(NodeError::Busy),
             other => other.map(|(_, volume)| volume),
@@ -126,6 +135,7 @@ impl Node {
     ) -> Result<Arc<Volume>, NodeError> {
         let shape = origin.shape();
         let kind = request.kind_for(&shape).ok_or(NodeError::SourceKind { has: shape.kind, wants: request.kind })?;
+        expect_known_flags(kind, request)?;
         let size = request.range.size_for_copy(kind, shape.size, pool.store.step())?;
         let Shape { filesystem_size, needs, .. } = shape;
         let mut copy =

@@ -9,7 +9,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Node, NodeError, capture::Subject};
+use super::{Node, NodeError, Work, capture::Subject};
 use crate::{
     linux::image::{Buffer, Image},
     pool::PoolError,
@@ -26,7 +26,18 @@ pub(super) type SlowRefusals = Mutex<HashMap<Digest, (String, Instant)>>;
 
 impl Node {
     /// `source` is `None` for an id that Berth never issued.
-    pub fn create_snapshot(
+    pub async fn create_snapshot(
+        self: &Arc<Self>,
+        name: VolumeName,
+        source: Option<VolumeId>,
+        cluster: Option<String>,
+    ) -> Result<Arc<Volume>, NodeError> {
+        let share = source.and_then(|id| self.slot_of(id)).map(|slot| (slot, Work::Change));
+        let lock = name.digest_as(Sort::Snapshot);
+        self.exclusively_in(share, lock, move |node| node.find_or_take_snapshot(&name, source, cluster)).await
+    }
+
+    fn find_or_take_snapshot(
         &self,
         name: &VolumeName,
         source: Option<VolumeId>,
@@ -101,6 +112,7 @@ pub(super) fn made_final(error: NodeError) -> NodeError {
             NodeError::CannotCopy(format!("the pool \"{pool}\" has no room for a snapshot of {size}: {why}"))
         }
         NodeError::Damaged(why) | NodeError::Unsaved { why, .. } => NodeError::CannotCopy(why),
+        error @ NodeError::PoolFailed { .. } => NodeError::CannotCopy(error.to_string()),
         other => other,
     }
 }

@@ -1,20 +1,17 @@
 //! Attaches a volume and mounts it at its staging path, and the reverse.
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
 use super::{
-    MountPoint, Node, NodeError, OpenPool, expand,
+    MountPoint, Node, NodeError, OpenPool, Work, expand,
+    filesystem::Attached,
     mount_point::{Scaffold, remove_if_empty, staged_device},
     presence::Presence,
     uses::Use,
 };
 use crate::{
-    linux::{
-        Device, MountFlags,
-        filesystem::{self, ext4_offline},
-        mount,
-    },
-    volume::{AccessMode, Filesystem, Generation, Kind, Provisioning, Volume, VolumeId},
+    linux::{Device, MountFlags, filesystem, mount},
+    volume::{AccessMode, Generation, Kind, Provisioning, Volume, VolumeId},
 };
 
 /// How a caller wants to use a volume.
@@ -47,7 +44,7 @@ impl Node {
         let (pool, volume) = self.sound(id)?;
         let staging = staging.resolve();
         let path = if volume.kind == Kind::Block { staged_device(&staging) } else { staging.clone() };
-        let presence = Presence::survey_for_change(self, id)?;
+        let presence = self.survey_for_use(&pool, &volume, &staging, &capability.flags)?;
         let flags = capability.flags.fingerprint();
         let fits = capability.check(volume.kind);
         let repeated =
@@ -76,20 +73,54 @@ impl Node {
                 scaffold.file(&path)?;
             }
             self.attach_and_mount(&pool, &volume, &path, &capability.flags, note)
-                .inspect_err(|_| self.tidy_after_failure(id))?;
+                .inspect_err(|_| self.detach_unused(id))?;
             scaffold.keep();
             tracing::info!(?staging, "staged");
         }
 
         // No expand call follows for a volume that grew while it was not in use.
         let grow = || match self.sound(id)? {
-            (pool, volume) if volume.awaits_filesystem_growth() => {
-                expand::grow_mounted(&pool, &volume, &Presence::survey(self, id)?)
+            (pool, volume) if volume.pending_growth().is_some() => {
+                expand::grow_mounted(&pool, volume, &Presence::survey(self, id)?)
             }
             _ => Ok(()),
         };
         grow().unwrap_or_else(|error| tracing::warn!(%error, "the filesystem's growth is put off"));
         Ok(())
+    }
+
+    /// First mounts a filesystem afresh that has stopped after an error, since nothing could use it.
+    pub(super) fn survey_for_use(
+        &self,
+        pool: &OpenPool,
+        volume: &Volume,
+        staging: &Path,
+        flags: &MountFlags,
+    ) -> Result<Presence<'_>, NodeError> {
+        pool.expect_no_fault()?;
+        let mut presence = Presence::survey_for_change(self, volume.id)?;
+        let Some(why) = presence.at(staging).and_then(|(mount, _)| filesystem::stoppage(mount)) else {
+            return Ok(presence);
+        };
+        let obstacle = presence.uses().find_map(|note| match note.path == staging {
+            true => (note.flags != flags.fingerprint()).then(|| "it was staged with other flags; unstage it".into()),
+            false => Some(format!("it is still mounted at {:?}; stop the workload that uses that", note.path)),
+        });
+        if let Some(obstacle) = obstacle {
+            return Err(NodeError::Stopped { why, obstacle });
+        }
+        tracing::warn!(why, "mounting the volume afresh");
+        presence.unmount(staging)?;
+        let note = |device: &Device| {
+            presence.note(Use {
+                path: staging.into(),
+                device: device.name.clone(),
+                flags: flags.fingerprint(),
+                target: None,
+            });
+        };
+        self.attach_and_mount(pool, volume, staging, flags, note).inspect_err(|_| self.detach_unused(volume.id))?;
+        Ok(Presence::survey(self, volume.id)?)
     }
 
     fn attach_and_mount(
@@ -110,20 +141,17 @@ impl Node {
         let device = self.attach(pool, volume, false)?;
         note(&device);
         let Kind::Mount(kind) = volume.kind else { return Ok(mount::bind(&device.path(), path, flags)?) };
-
-        if kind == Filesystem::Ext4 {
-            ext4_offline::roll_back(&device.path(), &pool.store.undo_path(volume.id))?;
-        }
-        if !filesystem::is_present(kind, &device.path()).map_err(|error| NodeError::Damaged(error.to_string()))? {
-            return Err(NodeError::Damaged(format!("it was formatted as {kind}, and no such superblock is there now")));
-        }
-        if volume.awaits_filesystem_growth() && !filesystem::grows_while_mounted(kind) && !device.is_claimed()? {
-            expand::grow_unmounted(pool, volume, &device)?;
-        }
-        Ok(mount::filesystem(&device.path(), path, kind, flags, volume.source.is_some())?)
+        // Attaching has ended any loan.
+        Attached { pool, volume: self.volume(volume.id)?, kind, device: &device }.mount(path, flags)
     }
 
-    pub fn unstage(&self, id: VolumeId, staging: &MountPoint) -> Result<(), NodeError> {
+    /// Tried even while the pool hangs.
+    pub async fn unstage(self: &Arc<Self>, id: VolumeId, staging: MountPoint) -> Result<(), NodeError> {
+        let share = self.slot_of(id).map(|slot| (slot, Work::Unstage));
+        self.exclusively_in(share, id.name_digest(), move |node| node.unmount_staging(id, &staging)).await
+    }
+
+    fn unmount_staging(&self, id: VolumeId, staging: &MountPoint) -> Result<(), NodeError> {
         let staging = staging.resolve();
         let mut presence = Presence::survey_for_change(self, id)?;
         if let Some((path, _)) = presence.targets().find(|(_, target)| target.staging == staging) {

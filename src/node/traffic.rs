@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::{Node, PoolSlot};
+use super::Node;
 use crate::{
     linux::{self, Counters, SysError, mapper},
     volume::{Sort, Volume},
@@ -16,7 +16,7 @@ pub struct Traffic {
 impl Node {
     /// Of the volumes that are attached. Touches no disk.
     pub fn traffic(&self) -> Result<Vec<Traffic>, SysError> {
-        let pools: Vec<_> = self.pools.iter().filter_map(PoolSlot::last_opened).collect();
+        let pools: Vec<_> = self.pools.iter().filter_map(|slot| slot.last_opened()).collect();
         let of_device = |name: &String| {
             // A read-only view lies on the logical volume, which counts its reads too.
             let id = linux::volume_on(name).filter(|id| id.sort() == Sort::Volume && !mapper::is_view(name))?;

@@ -10,7 +10,12 @@ use glob::Pattern;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Backend, PoolSpec, disk_rule::DiskRule, spec::BadPoolSpec};
+use super::{
+    Backend, PoolSpec,
+    disk_rule::DiskRule,
+    node_patterns::NodePatterns,
+    spec::{BadPoolSpec, warning_of_size},
+};
 use crate::volume::{Bytes, NodeId, Quoted, parse_quantity};
 
 #[derive(Debug, thiserror::Error)]
@@ -49,7 +54,8 @@ enum PoolFault {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct File {
-    pools: Vec<PoolEntry>,
+    #[serde(deserialize_with = "Option::deserialize")]
+    pools: Option<Vec<PoolEntry>>,
 }
 
 #[derive(Deserialize)]
@@ -59,9 +65,8 @@ struct PoolEntry {
     lvm: Option<String>,
     /// Globs on the node id. Absent is every node.
     #[serde(default, deserialize_with = "given")]
-    nodes: Option<Vec<String>>,
-    #[serde(default)]
-    disks: Vec<RuleEntry>,
+    nodes: Option<NodePatterns>,
+    disks: Option<Vec<RuleEntry>>,
     #[serde(flatten)]
     options: BTreeMap<String, Value>,
 }
@@ -97,7 +102,13 @@ fn pattern(key: &str, text: &str) -> Result<Pattern, BadPoolSpec> {
 }
 
 impl RuleEntry {
-    fn parse(self) -> Result<DiskRule, PoolFault> {
+    fn parse(self, warnings: &mut Vec<String>) -> Result<DiskRule, PoolFault> {
+        let warning = |key, text: &Option<String>| {
+            let text = text.as_deref()?;
+            warning_of_size(key, text, Bytes(parse_quantity(text).ok()?))
+        };
+        let mistake = warning("minSize", &self.min_size).or(warning("maxSize", &self.max_size));
+        warnings.extend(mistake.iter().map(|mistake| format!("{mistake}, so its rule claims no disk")));
         if let Some(path) = self.path.as_ref().filter(|path| !path.trim().starts_with('/')) {
             return Err(bad("path", path, "it must be absolute").into());
         }
@@ -112,6 +123,7 @@ impl RuleEntry {
             min_size: size("minSize", self.min_size)?,
             max_size: size("maxSize", self.max_size)?,
             rotational: self.rotational,
+            mistake,
         };
         match rule.min_size.zip(rule.max_size) {
             Some((least, most)) if least > most => Err(PoolFault::EmptyRange),
@@ -123,7 +135,8 @@ impl RuleEntry {
 
 impl PoolEntry {
     /// `None` if it is for other nodes. It is checked all the same, so a mistake shows everywhere.
-    fn parse(self, node: &NodeId) -> Result<Option<PoolSpec>, PoolFault> {
+    fn parse(self, node: &NodeId, warnings: &mut Vec<String>) -> Result<Option<PoolSpec>, PoolFault> {
+        let (disks, mut of_rules) = (self.disks.unwrap_or_default(), Vec::new());
         let mut backend = match (&self.dir, &self.lvm) {
             (Some(path), None) if path.trim().starts_with('/') => Backend::parse("dir", path.trim())?,
             (None, Some(group)) => Backend::parse("lvm", group.trim())?,
@@ -131,37 +144,46 @@ impl PoolEntry {
         };
         match &mut backend {
             Backend::Lvm(group) => {
-                group.disks = self.disks.into_iter().map(RuleEntry::parse).collect::<Result<_, _>>()?
+                group.disks = disks.into_iter().map(|rule| rule.parse(&mut of_rules)).collect::<Result<_, _>>()?
             }
-            Backend::Dir(_) if self.disks.is_empty() => {}
+            Backend::Dir(_) if disks.is_empty() => {}
             Backend::Dir(_) => return Err(PoolFault::DisksOnDir),
         }
         let mut spec = PoolSpec::new(self.name.parse().map_err(|_| BadPoolSpec::Name(self.name.clone()))?, backend);
         for (key, value) in &self.options {
             spec.set(key, value.as_str().map_or_else(|| value.to_string(), String::from).trim())?;
         }
-        let nodes = self.nodes.unwrap_or_else(|| vec!["*".into()]);
-        let nodes = nodes.iter().map(|text| pattern("nodes", text)).collect::<Result<Vec<_>, _>>()?;
-        Ok(nodes.iter().any(|pattern| pattern.matches(node.as_str())).then_some(spec))
+        spec.warn(of_rules);
+        let Some(nodes) = self.nodes else { return Ok(Some(spec)) };
+        let patterns = nodes.0.iter().map(|text| pattern("nodes", text)).collect::<Result<Vec<_>, _>>()?;
+        warnings.extend(nodes.warnings(node).into_iter().map(|warning| format!("pool \"{}\": {warning}", spec.name)));
+        Ok(patterns.iter().any(|pattern| pattern.matches(node.as_str())).then_some(spec))
     }
 }
 
-/// This node's pools. Of several entries with one name, the first that is for this node counts.
-pub fn read_config(path: &Path, node: &NodeId) -> Result<Vec<PoolSpec>, ConfigError> {
-    let pools = fs::read(path).map_err(Fault::from).and_then(|bytes| parse(&bytes, node));
-    pools.map_err(|fault| ConfigError { path: path.into(), fault })
+#[derive(Debug, Default)]
+pub struct Config {
+    /// This node's. Of several entries with one name, the first that is for this node counts.
+    pub pools: Vec<PoolSpec>,
+    /// About which nodes get which pools. Each pool has the others.
+    pub warnings: Vec<String>,
 }
 
-fn parse(bytes: &[u8], node: &NodeId) -> Result<Vec<PoolSpec>, Fault> {
+pub fn read_config(path: &Path, node: &NodeId) -> Result<Config, ConfigError> {
+    let config = fs::read(path).map_err(Fault::from).and_then(|bytes| parse(&bytes, node));
+    config.map_err(|fault| ConfigError { path: path.into(), fault })
+}
+
+fn parse(bytes: &[u8], node: &NodeId) -> Result<Config, Fault> {
     let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0')).ok_or(Fault::Encoding)?;
     let file: File = serde_saphyr::from_str(text.trim_start_matches('\u{feff}')).map_err(Box::new)?;
-    let mut pools: Vec<PoolSpec> = Vec::new();
-    for entry in file.pools {
+    let Config { mut pools, mut warnings } = Config::default();
+    for entry in file.pools.unwrap_or_default() {
         let pool = entry.name.clone();
-        let spec = entry.parse(node).map_err(|fault| Fault::Pool { pool, fault })?;
+        let spec = entry.parse(node, &mut warnings).map_err(|fault| Fault::Pool { pool, fault })?;
         pools.extend(spec.filter(|spec| pools.iter().all(|earlier| earlier.name != spec.name)));
     }
-    Ok(pools)
+    Ok(Config { pools, warnings })
 }
 
 #[cfg(test)]
@@ -183,7 +205,7 @@ pools:
 ";
 
     fn pools(text: &str, node: &str) -> Result<Vec<PoolSpec>, String> {
-        parse(text.as_bytes(), &node.parse().unwrap()).map_err(|fault| fault.to_string())
+        parse(text.as_bytes(), &node.parse().unwrap()).map(|config| config.pools).map_err(|fault| fault.to_string())
     }
 
     #[test]

@@ -22,6 +22,8 @@ pub struct DiskRule {
     pub min_size: Option<Bytes>,
     pub max_size: Option<Bytes>,
     pub rotational: Option<bool>,
+    /// Why it matches more than was probably meant. Claiming erases a disk, so it then matches none.
+    pub mistake: Option<String>,
 }
 
 impl DiskRule {
@@ -49,7 +51,10 @@ impl DiskRule {
             ),
             _ => None,
         };
-        path.or_else(|| text("model", &self.model, &disk.model))
+        self.mistake
+            .clone()
+            .or(path)
+            .or_else(|| text("model", &self.model, &disk.model))
             .or_else(|| text("serial", &self.serial, &disk.serial))
             .or_else(|| self.min_size.filter(|least| disk.size < *least).map(|least| format!("it is under {least}")))
             .or_else(|| self.max_size.filter(|most| disk.size > *most).map(|most| format!("it is over {most}")))
@@ -128,6 +133,7 @@ mod tests {
             min_size: Some(disk.size),
             max_size: Some(disk.size),
             rotational: Some(false),
+            mistake: None,
         };
         assert_eq!(rule.objection(&disk), None);
         for (other, objection) in [

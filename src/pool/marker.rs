@@ -24,6 +24,8 @@ pub enum OpenError {
     Locked(String),
     #[error("its disk stopped answering, and work that was under way on it has not ended; see the kernel's log")]
     Closing,
+    #[error("its disk does not answer")]
+    Silent,
     #[error("{path:?} is neither empty nor a pool (it holds {entry:?}); give Berth a directory of its own")]
     NotEmpty { path: PathBuf, entry: PathBuf },
     #[error("{0:?} is not a directory")]
@@ -58,7 +60,12 @@ impl OpenError {
     pub fn is_misconfiguration(&self) -> bool {
         match self {
             Self::Locked(_) | Self::NotEmpty { .. } | Self::NotADirectory(_) | Self::Renamed { .. } => true,
-            Self::Closing | Self::Missing { .. } | Self::Damaged { .. } | Self::NoGroup(_) | Self::System(_) => false,
+            Self::Closing
+            | Self::Silent
+            | Self::Missing { .. }
+            | Self::Damaged { .. }
+            | Self::NoGroup(_)
+            | Self::System(_) => false,
         }
     }
 }

@@ -7,6 +7,7 @@ mod ledger;
 mod lvm;
 mod marker;
 mod memory;
+mod node_patterns;
 mod record;
 mod spec;
 
@@ -15,7 +16,7 @@ use std::{
     sync::Arc,
 };
 
-pub use config::read_config;
+pub use config::{Config, read_config};
 pub use dir::Debts;
 pub use disk_rule::{Verdict, survey_disks};
 pub use ledger::{Hold, Ledger, NoRoom, Room};
@@ -25,7 +26,11 @@ pub use record::{Damage, decode as decode_record, encode as encode_record};
 pub use spec::{Backend, PoolSpec};
 
 use crate::{
-    linux::{Device, LoopStock, SysError, filesystem::FormatError, image::Image},
+    linux::{
+        Device, LoopStock, SysError,
+        filesystem::{FormatError, UndoFiles},
+        image::Image,
+    },
     volume::{Bytes, Location, PoolTag, SectorSize, Title, Volume, VolumeId},
 };
 
@@ -39,6 +44,14 @@ pub struct Host {
 }
 
 const COPY_UNDER_WAY: &str = "a copy is under way, and takes room until it ends";
+
+pub enum Condition {
+    Sound,
+    /// Nothing can be stored.
+    Failed(String),
+    /// What is known of the pool no longer counts.
+    Gone,
+}
 
 /// The disks under a pool.
 #[derive(Clone, Copy, Debug)]
@@ -117,8 +130,14 @@ pub struct Still<'a> {
 
 /// Where volumes and their records lie. Callers hold the volume's lock, and keep the accounts.
 pub trait Pool: Send + Sync {
-    /// False once the disk has gone from under the pool.
-    fn is_present(&self) -> bool;
+    /// Asked at each call, so it waits for no disk.
+    fn condition(&self) -> Condition;
+    /// Reaches down to the disks and changes nothing. It blocks while they hang.
+    fn probe(&self);
+    /// False once a failed pool has let go of its disk.
+    fn holds_lock(&self) -> bool {
+        true
+    }
     fn tag(&self) -> PoolTag;
     /// Every node that has served this pool.
     fn homes(&self) -> &[Location];
@@ -142,8 +161,7 @@ pub trait Pool: Send + Sync {
     fn forwarding(&self, id: VolumeId) -> Result<Option<Title>, Damage>;
     fn set_forwarding(&self, id: VolumeId, to: Option<&Title>) -> Result<(), SysError>;
     fn footprint(&self, id: VolumeId) -> Result<Footprint, SysError>;
-    /// Where the undo file of an unfinished filesystem growth lies.
-    fn undo_path(&self, id: VolumeId) -> PathBuf;
+    fn undo_files(&self, id: VolumeId) -> UndoFiles;
 
     /// Allocates zeroed space, has `prepare` fill it, and then makes the volume exist in one step.
     fn create(&self, volume: &mut Volume, hold: &Hold, prepare: Option<Prepare>) -> Result<(), PoolError>;

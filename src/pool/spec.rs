@@ -3,7 +3,7 @@
 use std::{fmt, num::NonZeroU64, path::PathBuf, str::FromStr};
 
 use super::disk_rule::DiskRule;
-use crate::volume::{Bytes, Limit, LimitKind, PoolName, Quoted, did_you_mean, parse_count, parse_quantity};
+use crate::volume::{Bytes, Limit, LimitKind, PoolName, Quoted, did_you_mean, parse_count, parse_quantity, warnings};
 
 const OPTIONS: [&str; 7] = ["size", "overcommit", "maxIops", "maxThroughput", "stripes", "assumeClean", "shareBlocks"];
 const LONGEST_GROUP_NAME: usize = 48;
@@ -75,6 +75,8 @@ pub struct PoolSpec {
     pub max_iops: Limit,
     pub max_throughput: Limit,
     share_blocks: bool,
+    /// About options that are taken as written, and were probably not meant so.
+    pub warnings: Vec<String>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -105,6 +107,7 @@ impl PoolSpec {
             max_iops: None,
             max_throughput: None,
             share_blocks: true,
+            warnings: Vec::new(),
         }
     }
 
@@ -150,8 +153,30 @@ impl PoolSpec {
             }
             _ => return Err(BadPoolSpec::Option(key.into())),
         }
+        self.warn(match key {
+            "size" => self.size.and_then(|size| warning_of_size(key, value, size)),
+            "maxThroughput" => self.max_throughput.and_then(|rate| warnings::of_rate(key, Bytes(rate.get()))),
+            "overcommit" => {
+                Some(self.overcommit_percent / 100).filter(|times| (100..1000).contains(times)).map(|times| {
+                    format!(
+                        "overcommit is {times} times the size, and no percentage (did you mean {}?)",
+                        times as f64 / 100.0
+                    )
+                })
+            }
+            _ => None,
+        });
         Ok(())
     }
+
+    pub(super) fn warn(&mut self, warnings: impl IntoIterator<Item = String>) {
+        self.warnings.extend(warnings.into_iter().map(|warning| format!("pool \"{}\": {warning}", self.name)));
+    }
+}
+
+/// A unit shows that a small size is meant.
+pub(super) fn warning_of_size(key: &str, text: &str, size: Bytes) -> Option<String> {
+    warnings::of_size(key, size).filter(|_| !text.contains(char::is_alphabetic))
 }
 
 impl FromStr for PoolSpec {
@@ -162,8 +187,10 @@ impl FromStr for PoolSpec {
         let (name, place) = parts.next().and_then(|first| first.split_once('=')).ok_or(BadPoolSpec::Shape)?;
         let name = name.parse().map_err(|_| BadPoolSpec::Name(name.into()))?;
         let (kind, place) = place.trim().split_once(':').ok_or(BadPoolSpec::Shape)?;
-        let mut spec = Self::new(name, Backend::parse(kind, place)?);
-        for option in parts {
+        let mut spec = Self::new(name, Backend::parse(&kind.to_lowercase(), place)?);
+        let home = "its path starts with ~, which only a shell expands, so that is a directory's name";
+        spec.warn(place.starts_with('~').then(|| home.into()));
+        for option in parts.filter(|option| !option.trim().is_empty()) {
             let (key, value) = option.split_once('=').unwrap_or((option, ""));
             spec.set(key.trim(), value.trim())?;
         }

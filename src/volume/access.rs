@@ -103,3 +103,13 @@ impl AccessMode {
         self == Self::MultiWriter
     }
 }
+
+/// The mount flags that go to the filesystem. They may hold secrets.
+#[derive(Clone, Default)]
+pub struct MountOptions(pub Vec<String>);
+
+impl fmt::Debug for MountOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} mount options", self.0.len())
+    }
+}

@@ -1,7 +1,8 @@
 //! A request for a volume, and whether a volume satisfies it.
 
 use super::{
-    Kind, Map, Parameters, Quoted, Requirement, Settings, Shape, SizeRange, Sort, Volume, VolumeId, VolumeName,
+    Filesystem, Kind, Map, MountOptions, Parameters, Quoted, Requirement, Settings, Shape, SizeRange, Sort, Volume,
+    VolumeId, VolumeName,
 };
 
 #[derive(Clone, Debug)]
@@ -10,6 +11,9 @@ pub struct CreateRequest {
     pub kind: Kind,
     /// No filesystem was named, so a copy keeps its source's.
     pub any_filesystem: bool,
+    /// Only a parameter names the filesystem.
+    pub kind_is_from_parameter: bool,
+    pub mount_options: MountOptions,
     pub range: SizeRange,
     pub parameters: Parameters,
     pub topology: Requirement,
@@ -65,7 +69,9 @@ impl Volume {
         if self.custody.is_none() && !request.topology.allows(&self.node) {
             return differs("accessibility_requirements", format!("the topology {}", self.node), "only other nodes");
         }
-        if !request.accepts(self.kind) {
+        // The first release could overlook that parameter, and made ext4.
+        let was_overlooked = self.requested_size.is_none() && self.kind == Kind::Mount(Filesystem::Ext4);
+        if !(request.accepts(self.kind) || (request.kind_is_from_parameter && was_overlooked)) {
             let field = match (self.kind, request.kind) {
                 (Kind::Mount(_), Kind::Mount(_)) => "volume_capabilities (fs_type)",
                 _ => "volume_capabilities (access_type)",

@@ -3,7 +3,7 @@
 //! `mkfs` runs as root, and some of its arguments name other devices and files to write or to copy
 //! in. So only flags that shape the new filesystem are let through.
 
-use std::fmt;
+use std::{collections::VecDeque, fmt};
 
 use serde::{Deserialize, Serialize};
 
@@ -20,13 +20,15 @@ struct Grammar {
 
 fn grammar(filesystem: Filesystem) -> Grammar {
     match filesystem {
-        Filesystem::Ext4 => {
-            Grammar { with_value: "-b -C -e -E -g -G -i -I -J -L -m -N -O -T -U", switches: "-F -j -q", long: &[] }
-        }
+        Filesystem::Ext4 => Grammar {
+            with_value: "-b -C -e -E -g -G -i -I -J -L -m -M -N -o -O -t -T -U",
+            switches: "-D -F -j -K -q -v",
+            long: &[],
+        },
         Filesystem::Xfs => Grammar { with_value: "-b -d -i -l -L -m -n -s", switches: "-f -K -q", long: &[] },
         Filesystem::Btrfs => Grammar {
-            with_value: "-d -L -m -n -O -R -s --csum",
-            switches: "-f -K -M -q",
+            with_value: "-d -L -m -n -O -R -s -U --csum",
+            switches: "-f -K -M -q -v",
             long: &[
                 ("--data", "-d"),
                 ("--label", "-L"),
@@ -36,6 +38,12 @@ fn grammar(filesystem: Filesystem) -> Grammar {
                 ("--sectorsize", "-s"),
                 ("--checksum", "--csum"),
                 ("--mixed", "-M"),
+                ("--runtime-features", "-R"),
+                ("--uuid", "-U"),
+                ("--force", "-f"),
+                ("--nodiscard", "-K"),
+                ("--quiet", "-q"),
+                ("--verbose", "-v"),
             ],
         },
     }
@@ -72,21 +80,25 @@ impl Grammar {
         if words.iter().any(|word| word.contains(char::is_control)) {
             return Err("it holds a control character".into());
         }
-        let mut words = words.iter().map(String::as_str);
+        let mut words = VecDeque::from(words);
         let mut flags = Vec::new();
-        while let Some(word) = words.next() {
-            let (flag, attached) = self.split(word);
+        while let Some(word) = words.pop_front() {
+            let (flag, attached) = self.split(&word);
             let among = |list: &str| list.split(' ').any(|known| known == flag);
             let value = if among(self.with_value) {
-                let value = attached.or_else(|| words.next()).ok_or_else(|| format!("{flag} lacks its value"))?;
-                if flag != "-L" && points_outside(value) {
-                    return Err(format!("{flag} {} points outside the volume", Quoted(value)));
+                let value = attached.map(String::from).or_else(|| words.pop_front());
+                let value = value.ok_or_else(|| format!("{flag} lacks its value"))?;
+                // Those two are only text in the superblock.
+                if !["-L", "-M"].contains(&flag) && points_outside(&value) {
+                    return Err(format!("{flag} {} points outside the volume", Quoted(&value)));
                 }
-                Some(value.to_owned())
-            } else if among(self.switches) && attached.is_none() {
+                Some(value)
+            } else if among(self.switches) && !(attached.is_some() && word.starts_with("--")) {
+                // More flags may follow in the same word, as in -qF.
+                attached.into_iter().for_each(|more| words.push_front(format!("-{more}")));
                 None
             } else {
-                return Err(format!("{} is not an allowed flag", Quoted(word)));
+                return Err(format!("{} is not an allowed flag", Quoted(&word)));
             };
             flags.push((flag.to_owned(), value));
         }
@@ -131,6 +143,7 @@ mod tests {
     fn spelling_does_not_matter() {
         assert_eq!(parse(Ext4, "-m1  -L 'my data'").unwrap(), parse(Ext4, "-L \"my data\" -m 1").unwrap());
         assert_eq!(parse(Btrfs, "--label=db").unwrap(), parse(Btrfs, "-L db").unwrap());
+        assert_eq!(parse(Ext4, "-qFm0").unwrap(), parse(Ext4, "-F -q -m 0").unwrap());
         assert_ne!(parse(Ext4, "-m 1 -m 2").unwrap(), parse(Ext4, "-m 2 -m 1").unwrap());
     }
 

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Change, Failover, Filesystem, Kind, Limit, LimitKind, MkfsOptions, Provisioning, Quoted, Settings,
-    UnknownFilesystem, did_you_mean, parse_count, parse_quantity, settings::LimitChange, topology::is_label_value,
+    UnknownFilesystem, did_you_mean, parse_count, parse_duration, parse_quantity, settings::LimitChange,
+    topology::is_label_value,
 };
 
 pub type Map = BTreeMap<String, String>;
@@ -129,6 +130,13 @@ pub fn filesystem_of(parameters: &Map) -> Result<Option<Filesystem>, UnknownFile
     named.map(|(_, value)| value.parse()).transpose()
 }
 
+/// The same by the newer key. Kubernetes moves that into the capability, but other callers leave it here.
+pub fn prefixed_filesystem_of(parameters: &Map) -> Result<Option<Filesystem>, UnknownFilesystem> {
+    let unprefixed =
+        |(key, value): (&String, &String)| Some((key.strip_prefix(METADATA_PREFIX)?.into(), value.clone()));
+    filesystem_of(&parameters.iter().filter_map(unprefixed).collect())
+}
+
 pub fn check_snapshot_parameters(parameters: &Map) -> Result<(), ParameterError> {
     let refuse = |(key, value)| Err(ParameterError::new(key, value, "a snapshot takes no parameters", "none"));
     entries(parameters).next().map_or(Ok(()), refuse)
@@ -195,7 +203,8 @@ fn parse_provisioning(value: &str) -> Result<Provisioning, ParameterError> {
 }
 
 fn parse_limit(kind: LimitKind, key: &str, value: &str) -> Result<Limit, ParameterError> {
-    if value.trim().eq_ignore_ascii_case("unlimited") {
+    // cgroups say "max".
+    if ["unlimited", "max"].iter().any(|word| value.trim().eq_ignore_ascii_case(word)) {
         return Ok(None);
     }
     let (number, accepted) = if kind.counts_operations() {
@@ -225,12 +234,12 @@ impl FromStr for Failover {
 
 /// Rounds up, since a promise to keep data must not be cut short.
 fn parse_keep_deleted_for(value: &str) -> Result<u64, ParameterError> {
-    let why = match humantime::parse_duration(value.trim()) {
+    let why = match parse_duration(value) {
         Ok(duration) if duration <= LONGEST_KEEP => {
             return Ok(duration.as_secs() + u64::from(duration.subsec_nanos() > 0));
         }
-        Ok(_) => "it is longer than 100 years",
-        Err(_) => "it is not a duration",
+        Ok(_) => "it is longer than 100 years".into(),
+        Err(error) => error.to_string(),
     };
     Err(ParameterError::new("keepDeletedFor", value, why, "0, or a duration such as 24h or 7d"))
 }

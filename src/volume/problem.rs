@@ -11,6 +11,7 @@ pub enum Ailment {
     CopyStopped,
     Sealed,
     FilesystemFault,
+    FilesystemDamaged,
     SpaceNotReserved,
     PoolFull,
     LimitsNotInForce,

@@ -27,6 +27,8 @@ fn request(kind: Kind, range: SizeRange, parameters: &Map, mutable: &Map) -> Cre
         name: "data".parse().unwrap(),
         kind,
         any_filesystem: false,
+        kind_is_from_parameter: false,
+        mount_options: Default::default(),
         range,
         parameters: Parameters::parse(kind, parameters, mutable).unwrap(),
         topology: Requirement::default(),

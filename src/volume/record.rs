@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Bytes, CreateRequest, Custody, Failover, Generation, Kind, Location, Map, MkfsOptions, Needs, Parameters, Phase,
-    PoolName, PoolTag, Provisioning, Settings, Sort, Tombstone, Trash, VolumeId, VolumeName,
+    Bytes, CreateRequest, Custody, Failover, FilesystemNotes, Generation, Kind, Location, Map, MkfsOptions, Needs,
+    Parameters, Phase, PoolName, PoolTag, Provisioning, Settings, Sort, Tombstone, Trash, VolumeId, VolumeName,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -25,6 +25,11 @@ pub struct Volume {
     pub settings: Settings,
     /// The device size that the filesystem was last made or grown for.
     pub filesystem_size: Bytes,
+    #[serde(default, skip_serializing_if = "FilesystemNotes::is_empty")]
+    pub filesystem: FilesystemNotes,
+    /// The size before it was rounded up. The first release did not record it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub requested_size: Option<Bytes>,
     #[serde(flatten)]
     pub needs: Needs,
     /// What it is a copy or a snapshot of.
@@ -108,6 +113,8 @@ impl Volume {
             size,
             settings,
             filesystem_size: size,
+            filesystem: FilesystemNotes::default(),
+            requested_size: Some(Some(request.range.required()).filter(|asked| asked.0 > 0).unwrap_or(size)),
             needs: Needs::default(),
             source: request.source_id(),
             filling: None,
@@ -216,7 +223,15 @@ impl Volume {
         all.filter(|(_, value)| !value.is_empty()).map(|(key, value)| (key.into(), value)).collect()
     }
 
-    pub fn awaits_filesystem_growth(&self) -> bool {
-        self.kind != Kind::Block && self.filesystem_size < self.size
+    /// What the filesystem has yet to grow by.
+    pub fn pending_growth(&self) -> Option<Bytes> {
+        (self.kind != Kind::Block && self.filesystem_size < self.size).then(|| self.size.minus(self.filesystem_size))
+    }
+
+    /// The size to give for a snapshot: Kubernetes restores into no claim that asks for less. 0 is unknown.
+    pub fn restore_size(&self) -> Bytes {
+        let is_round = [16, 100].into_iter().any(|step| self.size.round_down(Bytes::mebi(step)) == self.size);
+        let looks_unrounded = self.claim.is_none() || (is_round && self.size > self.kind.minimum_size());
+        self.requested_size.unwrap_or(if looks_unrounded { self.size } else { Bytes(0) })
     }
 }

@@ -31,6 +31,15 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations: {summary: 'The volume {{ $labels.id }} on {{ $labels.node }} has a problem.'}
+      - alert: BerthSnapshotAbnormal
+        expr: berth_snapshot_abnormal == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: 'The snapshot {{ $labels.id }} on {{ $labels.node }} cannot be restored.'}
+      - alert: BerthFilesystemRepaired
+        expr: time() - berth_volume_repair_timestamp_seconds < 3600
+        labels: {severity: warning}
+        annotations: {summary: 'The filesystem of the volume {{ $labels.id }} on {{ $labels.node }} was repaired.'}
       - alert: BerthVolumeNearlyFull
         expr: berth_volume_used_bytes / berth_volume_size_bytes > 0.85
         for: 15m

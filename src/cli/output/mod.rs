@@ -19,6 +19,8 @@ pub enum Format {
 pub struct Report {
     text: String,
     json: Value,
+    /// What the command fails with, once the report is printed.
+    failure: Option<String>,
 }
 
 fn row<const N: usize>(cells: [&str; N]) -> Vec<String> {
@@ -44,7 +46,7 @@ fn present(text: &str) -> Option<&str> {
 
 impl Report {
     fn new(rows: impl IntoIterator<Item = Vec<String>>, json: Value) -> Self {
-        Self { text: table(&rows.into_iter().collect::<Vec<_>>()), json }
+        Self { text: table(&rows.into_iter().collect::<Vec<_>>()), json, failure: None }
     }
 
     pub fn print(&self, format: Format) -> Outcome {
@@ -53,8 +55,9 @@ impl Report {
             Format::Table => self.text.clone(),
         };
         match io::stdout().write_all(text.as_bytes()) {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-            other => Ok(other?),
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
+            other => other?,
         }
+        self.failure.clone().map_or(Ok(()), |failure| Err(failure.into()))
     }
 }

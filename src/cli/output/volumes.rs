@@ -96,7 +96,7 @@ impl Report {
             volume_json(volume),
         );
         json["persistentVolume"] = manifest;
-        Ok(Self { text, json })
+        Ok(Self { text, json, failure: None })
     }
 
     pub fn sweep(preview: &berth::SweepPreview) -> Self {
@@ -158,14 +158,48 @@ impl Report {
         }
         let targets = detail.mounts.iter().filter(|mount| !mount.staged_at.is_empty());
         rows.extend(targets.map(|mount| row(["mounted at", &format!("{}{}", mount.path, access(mount.read_only))])));
+        let (growth, repair) = (detail.pending_growth.as_ref(), detail.last_repair.as_ref());
+        rows.extend(growth.map(|growth| {
+            let outlook = present(&growth.failure)
+                .map_or("it grows when next staged".into(), |why| format!("it could not grow: {why}"));
+            row(["growth pending", &format!("the filesystem has {}; {outlook}", size(growth.filesystem_bytes))])
+        }));
+        rows.extend(repair.map(|it| row(["last repair", &format!("{}: {}", moment(it.unix_seconds), it.summary)])));
 
         let mut json = volume_json(&volume);
+        json["pendingGrowth"] =
+            growth.map(|it| json!({"filesystemBytes": it.filesystem_bytes, "failure": present(&it.failure)})).into();
+        json["lastRepair"] = repair.map(|it| json!({"at": moment(it.unix_seconds), "summary": it.summary})).into();
+        json["warnings"] = detail.warnings.clone().into();
         json["allocatedBytes"] = detail.allocated_bytes.into();
         let device = |device: &berth::Device| json!({"path": device.path, "readOnly": device.read_only, "directIo": device.direct_io});
         json["devices"] = detail.devices.iter().map(device).collect();
         let mount = |mount: &berth::Mount| json!({"path": mount.path, "readOnly": mount.read_only, "stagedAt": present(&mount.staged_at)});
         json["mounts"] = detail.mounts.iter().map(mount).collect();
         Self::new(rows, json)
+    }
+
+    pub fn filesystem(report: &berth::FilesystemReport) -> Self {
+        use berth::filesystem_report::Verdict;
+        let (verdict, failure) = match report.verdict() {
+            Verdict::Clean => ("clean", None),
+            Verdict::Damaged => {
+                ("damaged", Some("the filesystem is damaged; `berth volume repair` mends what can be mended"))
+            }
+            Verdict::Unknown => (
+                "unknown",
+                Some("its journal awaits replay, so these findings may be false; stage it once, or repair it"),
+            ),
+        };
+        let snapshot = report.snapshot.as_ref();
+        // As rows, so that what the tool quotes from the volume is escaped.
+        let mut rows: Vec<_> = report.output.lines().map(|line| row([&line.replace('\t', " ")])).collect();
+        rows.extend(
+            snapshot.map(|it| row([&format!("the snapshot {} ({}) has the volume as it was", it.name, it.id)])),
+        );
+        rows.push(row([&format!("verdict: {verdict}")]));
+        let json = json!({"verdict": verdict, "output": report.output, "snapshot": snapshot.map(snapshot_json)});
+        Self { failure: failure.map(String::from), ..Self::new(rows, json) }
     }
 
     pub fn deleted(volume: &berth::Volume) -> Self {

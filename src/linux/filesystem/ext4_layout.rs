@@ -1,4 +1,4 @@
-//! Where ext4 keeps the metadata that growing it rewrites.
+//! An ext4's superblock, and where it keeps the metadata that growing it rewrites.
 //!
 //! Offsets are those of the kernel's Documentation/filesystems/ext4.
 
@@ -11,14 +11,18 @@ use crate::{
 
 pub const BLOCK: u64 = 4096;
 
+const STATE_CLEAN: u64 = 0x1;
+const STATE_ERRORS: u64 = 0x2;
 const COMPAT_RESIZE_INODE: u64 = 0x10;
 const COMPAT_SPARSE_SUPER2: u64 = 0x200;
+const INCOMPAT_RECOVER: u64 = 0x4;
 const INCOMPAT_META_BG: u64 = 0x10;
 const INCOMPAT_64BIT: u64 = 0x80;
 const INCOMPAT_MMP: u64 = 0x100;
 const RO_COMPAT_SPARSE_SUPER: u64 = 0x1;
 const RO_COMPAT_QUOTA: u64 = 0x100;
 const RO_COMPAT_BIGALLOC: u64 = 0x200;
+const RO_COMPAT_METADATA_CSUM: u64 = 0x400;
 const RESIZE_INODE: u64 = 7;
 
 fn number(bytes: &[u8], offset: usize, width: usize) -> u64 {
@@ -27,6 +31,12 @@ fn number(bytes: &[u8], offset: usize, width: usize) -> u64 {
 }
 
 pub struct Layout([u8; 1024]);
+
+impl From<[u8; 1024]> for Layout {
+    fn from(superblock: [u8; 1024]) -> Self {
+        Self(superblock)
+    }
+}
 
 impl Layout {
     pub fn read(device: &Path) -> Result<Self, SysError> {
@@ -50,6 +60,29 @@ impl Layout {
     /// The filesystem's UUID and its last mount time, if the superblock is whole.
     pub fn last_mount(&self) -> Option<(&[u8], u64)> {
         (self.field(0x38, 2) == 0xEF53).then(|| (&self.0[0x68..0x78], self.field(0x2C, 4)))
+    }
+
+    pub fn has_errors(&self) -> bool {
+        self.field(0x3A, 2) & STATE_ERRORS != 0 || self.field(0x194, 4) != 0
+    }
+
+    /// With a journal, this holds after a crash too.
+    pub fn was_unmounted_cleanly(&self) -> bool {
+        self.field(0x3A, 2) & STATE_CLEAN != 0
+    }
+
+    pub fn journal_awaits_replay(&self) -> bool {
+        self.incompat(INCOMPAT_RECOVER)
+    }
+
+    pub fn was_used_or_checked_since(&self, earlier: &Self) -> bool {
+        let differs = |offset| self.field(offset, 4) != earlier.field(offset, 4);
+        // e2fsck writes the superblock a field at a time, and the checksum last.
+        let is_whole = self.field(0x64, 4) & RO_COMPAT_METADATA_CSUM == 0
+            || self.field(0x3FC, 4) == u64::from(!crc32c::crc32c(&self.0[..0x3FC]));
+        is_whole
+            && self.last_mount().is_some_and(|(id, _)| *id == earlier.0[0x68..0x78])
+            && (differs(0x2C) || differs(0x40))
     }
 
     pub fn from_block_zero(block: &[u8]) -> Option<Self> {

@@ -32,13 +32,8 @@ const ZEROS_FLAG: u64 = 1 << 63;
 type Block = [u8; 4096];
 const ZEROS: Block = [0; 4096];
 
-/// After an error, call `roll_back` before the filesystem is used.
+/// For a filesystem that was just checked. After an error, call `roll_back` before it is used.
 pub fn grow(device: &Path, size: Bytes, undo: &Path) -> Result<(), CommandError> {
-    match command::run(Command::new("e2fsck").args(["-f", "-p"]).arg(device), DEADLINE) {
-        // 1 means that it mended something, safely.
-        Ok(_) | Err(CommandError::Failed { code: 1, .. }) => {}
-        Err(error) => return Err(error),
-    }
     let layout = Layout::read(device)?;
     durable::replace_with(undo, |file| save(&layout, device, size, file).at("save the metadata of", device))?;
     // resize2fs 1.47 wrecks a filesystem whose reserved descriptor blocks run out in mid-step.

@@ -1,15 +1,21 @@
 //! What differs between ext4, XFS and btrfs.
 
 mod btrfs_identity;
+pub mod check;
 mod ext4_layout;
 pub mod ext4_offline;
+pub mod ext4_repair;
 mod features;
 mod format;
 mod free_space;
+mod undo;
 
 use std::{
     fs::{self, File},
-    os::unix::fs::FileExt,
+    os::{
+        fd::AsRawFd,
+        unix::fs::{FileExt, MetadataExt},
+    },
     path::Path,
 };
 
@@ -21,6 +27,7 @@ use crate::volume::{Bytes, Filesystem, Kind, Volume};
 pub use features::oldest_kernel;
 pub use format::{FormatError, format, kernel_version};
 pub use free_space::used_blocks;
+pub use undo::UndoFiles;
 
 /// Whether the superblock of `filesystem` is there. A failed read is an error, never a "no".
 pub fn is_present(filesystem: Filesystem, device: &Path) -> Result<bool, SysError> {
@@ -59,15 +66,15 @@ pub fn set_apart(copy: &Volume, data: &Path) -> Result<(), SysError> {
 
 /// Whether this kernel has the filesystem at all, if need be as a module.
 pub fn is_supported(filesystem: Filesystem) -> bool {
-    sys::load_filesystem(filesystem.name(), Path::new("/")) != Err(Errno::ENODEV)
+    sys::FilesystemContext::open(filesystem.name()).err() != Some(Errno::ENODEV)
 }
 
 /// Whether this kernel accepts the filesystem's features and geometry.
 pub fn is_mountable(filesystem: Filesystem, device: &Path) -> Result<bool, SysError> {
-    match sys::load_filesystem(filesystem.name(), device) {
+    match sys::FilesystemContext::load(filesystem.name(), device, &[]) {
         // XFS says ENOSYS to a sector that is smaller than the device's.
         Err(Errno::EINVAL | Errno::ENOSYS | Errno::EOPNOTSUPP | Errno::EUCLEAN) => Ok(false),
-        other => other.map(|()| true).at("try the filesystem on", device),
+        other => other.map(|_| true).at("try the filesystem on", device),
     }
 }
 
@@ -93,19 +100,50 @@ pub fn grow_mounted(filesystem: Filesystem, path: &Path, size: Bytes) -> Result<
     .at("grow the filesystem at", path)
 }
 
-/// What has gone wrong with a mounted filesystem, if anything.
+/// As `grow_mounted`, through a writable mount that nobody else can see.
+pub fn grow_unseen(filesystem: Filesystem, device: &Path, size: Bytes) -> Result<(), SysError> {
+    let options = Vec::from_iter((filesystem == Filesystem::Xfs).then(|| "nouuid".to_owned()));
+    let root = sys::FilesystemContext::load(filesystem.name(), device, &options).and_then(|context| context.mount());
+    let root = root.at("mount", device)?;
+    grow_mounted(filesystem, Path::new(&format!("/proc/self/fd/{}", root.as_raw_fd())), size)
+}
+
+/// Removes an empty `lost+found` from a new ext4, and one that e2fsck has made again. initdb and Kafka stop at it.
+pub fn remove_lost_and_found(root: &Path) {
+    let path = root.join("lost+found");
+    // mkfs gives it several blocks, and e2fsck one.
+    let is_from_e2fsck = |meta: &fs::Metadata| meta.len() == ext4_layout::BLOCK && meta.uid() == 0;
+    let is_alone = || fs::read_dir(root).is_ok_and(|mut entries| entries.nth(1).is_none());
+    if path.symlink_metadata().is_ok_and(|meta| is_from_e2fsck(&meta) || is_alone()) {
+        let _ = fs::remove_dir(path);
+    }
+}
+
+/// Why a mounted filesystem is of no use until it is mounted afresh, if that is so.
+pub fn stoppage(mount: &Mount) -> Option<String> {
+    // Once shut down, XFS answers every call with EIO, and ext4 those for attributes.
+    if sys::ask_for_attribute(&mount.path) == Err(Errno::EIO) || mount.has_superblock_option("shutdown") {
+        return Some("the filesystem has shut down".into());
+    }
+    if let Err(error) = fs::metadata(&mount.path) {
+        return Some(format!("the filesystem does not answer: {error}"));
+    }
+    let has_stopped =
+        mount.has_superblock_option("emergency_ro") || (mount.has_superblock_option("ro") && !mount.read_only);
+    has_stopped.then(|| "the filesystem has stopped writing after an error".into())
+}
+
+/// What has gone wrong with a mounted filesystem, if anything, and the remedy.
 pub fn fault(mount: &Mount, device: &Device) -> Option<String> {
     if device.displaced {
         return Some("its data file was replaced while in use, so writes no longer reach the pool's copy".into());
     }
-    // XFS answers every call with EIO once it has shut down.
-    if let Err(error) = fs::metadata(&mount.path) {
-        return Some(format!("the filesystem does not answer: {error}"));
-    }
-    let stopped = ["emergency_ro", "shutdown"].iter().any(|option| mount.has_superblock_option(option));
-    if stopped || (mount.has_superblock_option("ro") && !mount.read_only) {
-        return Some("the filesystem has stopped writing after an error".into());
+    if let Some(why) = stoppage(mount) {
+        return Some(format!(
+            "{why}; restart its workload to mount it afresh, and if it stops again run `berth volume check`"
+        ));
     }
     let errors = fs::read_to_string(format!("/sys/fs/ext4/{}/errors_count", device.name)).ok()?;
-    (errors.trim() != "0").then(|| format!("the filesystem has recorded {} errors and needs e2fsck", errors.trim()))
+    let remedy = "stop its workload, and the next stage repairs it";
+    (errors.trim() != "0").then(|| format!("the filesystem has recorded {} errors; {remedy}", errors.trim()))
 }

@@ -2,15 +2,18 @@
 
 use std::{
     fs::{self, File},
-    os::unix::fs::MetadataExt,
+    os::unix::fs::{MetadataExt, OpenOptionsExt},
     path::Path,
 };
 
+use nix::{errno::Errno, libc};
+use parking_lot::Mutex;
+
 use super::{MOVED, SCRATCH, VOLUMES, spare::SPARE};
 use crate::{
-    linux::{Doing, durable},
+    linux::{Doing, SysError, durable, image},
     pool::{
-        Host, OpenError, PoolSpec,
+        Condition, Host, OpenError, PoolSpec,
         marker::{self, Marker},
         record,
     },
@@ -20,7 +23,9 @@ const MARKER: &str = "pool.json";
 
 /// The exclusive use of a pool's directory, for as long as this lives.
 pub struct Claim {
-    pub directory: File,
+    /// Closed when the filesystem fails, so that it can be unmounted and repaired.
+    lock: Mutex<Option<File>>,
+    read_failure: Mutex<Option<String>>,
     pub marker: Marker,
     identity: (u64, u64),
 }
@@ -46,20 +51,65 @@ impl Claim {
         let marker = Marker::settle(found, spec, host, |marker| durable::replace(&path, &record::encode(marker)?))?;
         let volumes = root.join(VOLUMES);
         let meta = fs::metadata(&volumes).at("inspect", &volumes)?;
-        Ok(Self { directory, marker, identity: (meta.dev(), meta.ino()) })
+        Ok(Self { lock: Some(directory).into(), read_failure: None.into(), marker, identity: (meta.dev(), meta.ino()) })
+    }
+
+    pub fn holds_lock(&self) -> bool {
+        self.lock.lock().is_some()
+    }
+
+    pub fn condition(&self, root: &Path) -> Condition {
+        let condition = match self.is_at(root) {
+            Err(error) if is_failure(&error) => Condition::Failed(error.to_string()),
+            Ok(true) => self.read_failure.lock().clone().map_or(Condition::Sound, Condition::Failed),
+            Ok(false) | Err(_) => Condition::Gone,
+        };
+        let mut lock = self.lock.lock();
+        match condition {
+            Condition::Failed(_) => *lock = None,
+            // A repair may have changed anything.
+            Condition::Sound if lock.is_none() => return Condition::Gone,
+            Condition::Sound | Condition::Gone => {}
+        }
+        condition
     }
 
     /// False when `root` now leads somewhere else, as after a lazy unmount.
-    pub fn still_holds(&self, root: &Path) -> bool {
-        fs::metadata(root.join(VOLUMES)).is_ok_and(|meta| (meta.dev(), meta.ino()) == self.identity)
+    fn is_at(&self, root: &Path) -> Result<bool, SysError> {
+        let meta = fs::metadata(root.join(VOLUMES)).at("use", root)?;
+        if (meta.dev(), meta.ino()) != self.identity {
+            return Ok(false);
+        }
+        // An ext4 that has stopped still answers the above, and need not show as read-only.
+        match File::options().write(true).custom_flags(libc::O_NONBLOCK).open(root.join(MARKER)).at("write to", root) {
+            Err(error) if is_failure(&error) => Err(error),
+            _ => Ok(true),
+        }
     }
+
+    pub fn probe(&self, root: &Path) {
+        if !self.is_at(root).unwrap_or(false) {
+            return;
+        }
+        // It fails, as that is no directory, but first it waits for a frozen filesystem to thaw.
+        let _ = fs::remove_dir(root.join(MARKER));
+        let read = image::reach_disk(&root.join(SPARE));
+        *self.read_failure.lock() = read.err().filter(is_failure).map(|error| error.to_string());
+    }
+}
+
+fn is_failure(error: &SysError) -> bool {
+    [Errno::EIO, Errno::EROFS, Errno::EUCLEAN, Errno::EBADMSG, Errno::ENODATA].into_iter().any(|errno| error.is(errno))
 }
 
 /// Berth's own entries may be there: from a crash, or from a pool that lost its marker.
 fn expect_nothing_foreign(root: &Path) -> Result<(), OpenError> {
     for entry in fs::read_dir(root).at("list", root)? {
         let entry = entry.at("list", root)?.file_name();
-        if !["lost+found", VOLUMES, SCRATCH, MOVED, SPARE, "pool.json.next"].iter().any(|ours| entry == *ours) {
+        if !["lost+found", VOLUMES, SCRATCH, MOVED, SPARE, "pool.json.next", "record.spare.next"]
+            .iter()
+            .any(|ours| entry == *ours)
+        {
             return Err(OpenError::NotEmpty { path: root.into(), entry: entry.into() });
         }
     }

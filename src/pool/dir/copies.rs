@@ -46,8 +46,7 @@ impl DirPool {
         if endangers_thick || self.blank_for_reflink().map_err(classify)?.is_none() {
             return Ok(false);
         }
-        let both_owe = [source, &*copy].iter().all(|it| it.id.sort() == Sort::Volume)
-            && extents::is_on_btrfs(&self.claim.directory).at("inspect", &self.root)?;
+        let both_owe = [source, &*copy].iter().all(|it| it.id.sort() == Sort::Volume) && self.is_on_btrfs;
         let unseen = if both_owe {
             self.sharing.borrow(source.size, || hold.ledger.spare(self))?
         } else {

@@ -10,7 +10,6 @@ mod spare;
 
 use std::{
     fs::{self, File},
-    io::Write,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
@@ -18,17 +17,17 @@ use std::{
 };
 
 use claim::Claim;
-use nix::{errno::Errno, sys::statvfs::fstatvfs};
+use nix::{errno::Errno, sys::statvfs::statvfs};
 pub use sharing::Debts;
 use sharing::Sharing;
 use spare::SpareRecord;
 
 use super::{
-    COPY_UNDER_WAY, Damage, Footprint, Hold, Host, OpenError, Pause, Pool, PoolError, PoolSpec, Prepare, Space, Still,
-    record,
+    COPY_UNDER_WAY, Condition, Damage, Footprint, Hold, Host, OpenError, Pause, Pool, PoolError, PoolSpec, Prepare,
+    Space, Still, record,
 };
 use crate::{
-    linux::{Device, Doing, SysError, durable, extents, image::Image},
+    linux::{Device, Doing, SysError, durable, extents, filesystem::UndoFiles, image::Image},
     volume::{Bytes, Location, PoolTag, Provisioning, SectorSize, Title, Volume, VolumeId},
 };
 
@@ -37,7 +36,6 @@ const SCRATCH: &str = "scratch";
 const MOVED: &str = "moved";
 const DATA: &str = "data.img";
 const RECORD: &str = "record.json";
-const UNDO: &str = "growth.undo";
 /// An empty file beside data that has shared blocks at some time.
 const SHARED: &str = "shared";
 
@@ -51,6 +49,7 @@ pub struct DirPool {
     sharing: Arc<Sharing>,
     spare: SpareRecord,
     thick_may_share: bool,
+    is_on_btrfs: bool,
 }
 
 impl DirPool {
@@ -62,6 +61,7 @@ impl DirPool {
             sharing: host.debts.open(root)?,
             spare: SpareRecord::prepare(root),
             thick_may_share: spec.thick_may_share(),
+            is_on_btrfs: extents::is_on_btrfs(&File::open(root).at("open", root)?).at("inspect", root)?,
         };
         durable::create_dir(&root.join(SCRATCH))?;
         for id in ids_in(&root.join(SCRATCH))? {
@@ -69,6 +69,9 @@ impl DirPool {
             let devices = Device::loops(&id.to_string(), Some(&pool.dir(SCRATCH, id).join(DATA)))?;
             devices.iter().filter(|device| device.ours).try_for_each(|device| host.stock.detach(device).map(drop))?;
             pool.discard_scratch(id);
+        }
+        if pool.is_on_btrfs {
+            pool.ids()?.into_iter().for_each(|id| spare::make_fit(&pool.file(id, RECORD)));
         }
         pool.find_sharers()?;
         host.stock.prepare_spares();
@@ -110,7 +113,7 @@ impl DirPool {
         seed(&data, volume).map_err(classify)?;
         let write_record = |volume: &Volume| {
             let mut record = durable::private_file(&record_path)?;
-            record.write_all(&encode(volume)?).at("write", &record_path).map(|()| record)
+            spare::write(&mut record, &record_path, &encode(volume)?).map(|()| record)
         };
         let (planned, record) = (volume.clone(), write_record(volume).map_err(classify)?);
         data.set_len(volume.size.0).at("extend", &data_path).map_err(classify)?;
@@ -185,8 +188,16 @@ fn extend(data: &File, path: &Path, volume: &Volume) -> Result<(), PoolError> {
 }
 
 impl Pool for DirPool {
-    fn is_present(&self) -> bool {
-        self.claim.still_holds(&self.root)
+    fn condition(&self) -> Condition {
+        self.claim.condition(&self.root)
+    }
+
+    fn probe(&self) {
+        self.claim.probe(&self.root);
+    }
+
+    fn holds_lock(&self) -> bool {
+        self.claim.holds_lock()
     }
 
     fn tag(&self) -> PoolTag {
@@ -210,7 +221,7 @@ impl Pool for DirPool {
     }
 
     fn space(&self) -> Result<Space, SysError> {
-        let stats = fstatvfs(&self.claim.directory).at("measure", &self.root)?;
+        let stats = statvfs(&self.root).at("measure", &self.root)?;
         let bytes = |blocks: u64| Bytes(blocks.saturating_mul(stats.fragment_size()));
         let total = bytes(stats.blocks());
         // Records need room, and so do the extent trees that grow as thick volumes are written.
@@ -247,7 +258,7 @@ impl Pool for DirPool {
 
     fn save(&self, id: VolumeId, volume: &Volume) -> Result<(), SysError> {
         let (path, content) = (self.file(id, RECORD), encode(volume)?);
-        match durable::replace(&path, &content) {
+        match durable::replace_with(&path, |file| spare::write(file, &path, &content)) {
             Err(error) if is_full(&error) => self.spare.replace(&path, &content).or(Err(error)),
             other => other,
         }
@@ -280,8 +291,8 @@ impl Pool for DirPool {
         })
     }
 
-    fn undo_path(&self, id: VolumeId) -> PathBuf {
-        self.file(id, UNDO)
+    fn undo_files(&self, id: VolumeId) -> UndoFiles {
+        UndoFiles { growth: self.file(id, "growth.undo"), repair: self.file(id, "repair.undo") }
     }
 
     fn create(&self, volume: &mut Volume, hold: &Hold, prepare: Option<Prepare>) -> Result<(), PoolError> {

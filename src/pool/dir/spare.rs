@@ -4,7 +4,7 @@
 //! No block is freed on the way, so no other writer can take it.
 
 use std::{
-    fs::File,
+    fs::{self, File},
     io::Write,
     path::{Path, PathBuf},
 };
@@ -12,18 +12,41 @@ use std::{
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use parking_lot::Mutex;
 
-use crate::linux::{Doing, SysError, durable};
+use crate::{
+    linux::{Doing, SysError, durable, extents},
+    volume::Bytes,
+};
 
 pub const SPARE: &str = "record.spare";
+
+/// Fills an empty file so that it can serve as a spare. btrfs would otherwise need a new block to overwrite it.
+pub fn write(file: &mut File, path: &Path, content: &[u8]) -> Result<(), SysError> {
+    if extents::is_on_btrfs(file).at("inspect", path)? {
+        let reserve = || extents::reserve(file, Bytes(content.len() as u64));
+        extents::overwrite_in_place(file).and_then(|()| reserve()).at("reserve space for", path)?;
+    }
+    file.write_all(content).at("write", path)
+}
+
+/// Writes a file again that an earlier release wrote in another way.
+pub fn make_fit(path: &Path) {
+    if File::open(path).is_ok_and(|file| extents::is_overwritten_in_place(&file) == Ok(false))
+        && let Ok(content) = fs::read(path)
+        && let Err(error) = durable::replace_with(path, |file| write(file, path, &content))
+    {
+        tracing::warn!(%error, "records may not be changed while the pool is full");
+    }
+}
 
 pub struct SpareRecord(Mutex<PathBuf>);
 
 impl SpareRecord {
     pub fn prepare(root: &Path) -> Self {
         let path = root.join(SPARE);
-        if !path.metadata().is_ok_and(|meta| meta.len() > 0)
-            && let Err(error) =
-                durable::private_file(&path).and_then(|mut file| file.write_all(&[b' '; 4096]).at("write", &path))
+        if path.metadata().is_ok_and(|meta| meta.len() > 0) {
+            make_fit(&path);
+        } else if let Err(error) =
+            durable::private_file(&path).and_then(|mut file| write(&mut file, &path, &[b' '; 4096]))
         {
             tracing::warn!(%error, "no record can be changed while the pool is full");
         }

@@ -88,10 +88,11 @@ impl LvmPool {
                 let _turn = self.mapping.lock();
                 thin_map::read(device).map(Some)
             }
-            (Provisioning::Thick, Kind::Mount(kind)) => {
+            // A damaged filesystem may take blocks for free that hold data.
+            (Provisioning::Thick, Kind::Mount(kind)) if volume.filesystem.damage.is_none() => {
                 image.drop_cache().and_then(|()| filesystem::used_blocks(kind, &image.path, volume.size))
             }
-            (Provisioning::Thick, Kind::Block) => Ok(None),
+            (Provisioning::Thick, _) => Ok(None),
         };
         let map = map.inspect_err(|error| tracing::warn!(%error, "the whole volume is read")).unwrap_or_default();
         Ok(Image { map, ..image })

@@ -152,15 +152,34 @@ pub fn watch(group: &Group) {
             .into_iter()
             .filter(|name| linux::volume_on(name).is_none() && !name.starts_with("dm-"));
         let now: Vec<_> = now.filter(|name| lvm_label::is_connected(name.as_ref())).collect();
-        let due = now != devices || checked.elapsed() > RECHECK;
+        let due = now != devices || group.state.lock().is_suspect || checked.elapsed() > RECHECK;
         if due {
             (devices, checked) = (now, Instant::now());
         }
-        let outcomes = [if due { check_disks(group) } else { Ok(()) }, check_thin_pool(group, due, &mut writes)];
+        let outcomes =
+            [if due { check_disks_and_writes(group) } else { Ok(()) }, check_thin_pool(group, due, &mut writes)];
         for error in outcomes.into_iter().filter_map(Result::err) {
             tracing::warn!(group = group.spec.name, %error, "cannot look after the volume group");
         }
     }
+}
+
+/// Disks that can be read may still refuse writes. After a failure, a commit that changes nothing tells.
+fn check_disks_and_writes(group: &Group) -> Result<(), SysError> {
+    let mut outcome = check_disks(group);
+    let State { is_suspect, write_failure, layout, .. } = group.state.lock().clone();
+    if is_suspect || write_failure.is_some() {
+        let mut failure = None;
+        if layout.missing_disks() == 0 {
+            let written =
+                group.blind_turn().change(&format!("vgchange --deltag {} {}", tags::SCRATCH, group.spec.name));
+            failure = written.as_ref().err().map(|error| format!("its disks take no writes: {error}"));
+            outcome = outcome.and(written);
+        }
+        let mut state = group.state.lock();
+        (state.is_suspect, state.write_failure) = (false, failure);
+    }
+    outcome
 }
 
 fn check_disks(group: &Group) -> Result<(), SysError> {

@@ -44,11 +44,15 @@ impl Note {
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct State {
     pub layout: Layout,
     pub note: Note,
     pub stopping: bool,
+    /// A command or a read has failed, and the disks have not been checked since.
+    pub is_suspect: bool,
+    pub write_failure: Option<String>,
+    pub read_only_disk: Option<PathBuf>,
 }
 
 impl State {
@@ -88,7 +92,7 @@ pub struct New<'a> {
 
 impl Group {
     pub fn new(spec: &GroupSpec, dir: PathBuf, note: Note) -> Self {
-        let state = Mutex::new(State { layout: Layout::default(), note, stopping: false });
+        let state = Mutex::new(State { note, ..State::default() });
         let shell = Mutex::new(LvmShell::new(&dir));
         Self { spec: spec.clone(), shell, dir, state, changed: Condvar::new(), is_accepted: false.into() }
     }
@@ -106,6 +110,11 @@ impl Group {
             turn.refresh()?;
         }
         Ok(turn)
+    }
+
+    pub fn is_readable(&self) -> bool {
+        let disks = self.state.lock().note.devices.clone();
+        lvm_label::expect_readable(&disks).is_ok()
     }
 
     /// Sleeps, and says whether the pool is being closed.
@@ -185,16 +194,26 @@ impl Turn<'_> {
         durable::replace(&self.group.dir.join(NOTE), &record::encode(note)?)
     }
 
+    /// LVM leaves what it has written in the disks' caches, where a power cut would drop it.
+    pub fn flush(&self) -> Result<(), SysError> {
+        self.shell.devices().iter().try_for_each(|disk| durable::sync(disk))
+    }
+
+    fn commit(&mut self, command: &str) -> Result<(), SysError> {
+        let outcome = self.shell.run(&format!("{command} -qq")).and_then(|_| self.flush());
+        outcome.inspect_err(|_| self.group.state.lock().is_suspect = true)
+    }
+
     /// Runs a command that changes the metadata, and reads the layout again. `-qq` declines any question.
     pub fn change(&mut self, command: &str) -> Result<(), SysError> {
-        let outcome = self.shell.run(&format!("{command} -qq"));
+        let outcome = self.commit(command);
         let refreshed = self.refresh_after(MOST_COMMITS);
         outcome.and(refreshed)
     }
 
     /// As `change`, for a command of one commit whose effect `edit` can apply without a new report.
     fn change_once(&mut self, command: &str, edit: impl FnOnce(&mut State)) -> Result<(), SysError> {
-        if let Err(error) = self.shell.run(&format!("{command} -qq")) {
+        if let Err(error) = self.commit(command) {
             return self.refresh_after(1).and(Err(error));
         }
         self.update(|state| {

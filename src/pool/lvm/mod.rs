@@ -25,12 +25,15 @@ use layout::LogicalVolume;
 use parking_lot::Mutex;
 
 use super::{
-    COPY_UNDER_WAY, Damage, Footprint, Hold, Host, OpenError, Pause, Pool, PoolError, PoolSpec, Prepare, Space, Still,
+    COPY_UNDER_WAY, Condition, Damage, Footprint, Hold, Host, OpenError, Pause, Pool, PoolError, PoolSpec, Prepare,
+    Space, Still,
     marker::{self, Marker},
     spec::GroupSpec,
 };
 use crate::{
-    linux::{self, Device, Doing, SysError, durable, image::Image, lvm_shell::LOCK_DIR, mapper, wipe},
+    linux::{
+        self, Device, Doing, SysError, durable, filesystem::UndoFiles, image::Image, lvm_shell::LOCK_DIR, mapper, wipe,
+    },
     volume::{Bytes, Generation, Location, PoolTag, Provisioning, SectorSize, Title, Volume, VolumeId},
 };
 
@@ -48,6 +51,8 @@ pub struct LvmPool {
     workers: Vec<JoinHandle<()>>,
     /// Held while the thin pool's metadata is read.
     mapping: Mutex<()>,
+    /// Held while the disks are probed.
+    probed: Mutex<Vec<PathBuf>>,
     _lock: File,
 }
 
@@ -82,6 +87,7 @@ impl LvmPool {
         let mut scratch = layout.volumes.iter().filter(|(_, volume)| volume.has_tag(tags::SCRATCH));
         // None of this keeps the sound volumes from being served.
         let tidied = [
+            turn.flush(),
             turn.welcome_disks(),
             turn.reload_devices(false),
             turn.activate_thin_pool(),
@@ -96,8 +102,8 @@ impl LvmPool {
         drop(turn);
 
         let step = layout.extent.round_up(Bytes::FINEST_STEP);
-        let mut pool =
-            Self { group: group.clone(), marker, step, workers: Vec::new(), mapping: Mutex::default(), _lock: lock };
+        let (workers, mapping, probed) = Default::default();
+        let mut pool = Self { group: group.clone(), marker, step, workers, mapping, probed, _lock: lock };
         for work in [cleaner::run, disks::watch] {
             let group = group.clone();
             pool.workers.push(
@@ -211,8 +217,26 @@ impl Drop for LvmPool {
 }
 
 impl Pool for LvmPool {
-    fn is_present(&self) -> bool {
-        self.group.state.lock().layout.disks.values().any(|disk| disk.path.is_some())
+    fn condition(&self) -> Condition {
+        let state = self.group.state.lock();
+        // Disks that hang count as missing, and must not close the pool while a probe still holds it.
+        if state.layout.disks.values().all(|disk| disk.path.is_none()) && !self.probed.is_locked() {
+            return Condition::Gone;
+        }
+        let read_only = state.read_only_disk.as_ref().map(|disk| format!("its disk {disk:?} is read-only"));
+        read_only.or_else(|| state.write_failure.clone()).map_or(Condition::Sound, Condition::Failed)
+    }
+
+    fn probe(&self) {
+        // The last round's too, since a disk that hangs is soon taken off the list.
+        let (mut earlier, disks) = (self.probed.lock(), self.group.state.lock().note.devices.clone());
+        let is_unreadable = |disk: &PathBuf| linux::image::reach_disk(disk).is_err();
+        earlier.iter().filter(|disk| !disks.contains(disk)).for_each(|disk| _ = is_unreadable(disk));
+        let has_failed = disks.iter().any(is_unreadable);
+        let read_only_disk = disks.iter().find(|disk| linux::is_read_only(disk)).cloned();
+        let mut state = self.group.state.lock();
+        (state.is_suspect, state.read_only_disk) = (state.is_suspect || has_failed, read_only_disk);
+        *earlier = disks;
     }
 
     fn tag(&self) -> PoolTag {
@@ -278,13 +302,15 @@ impl Pool for LvmPool {
     }
 
     fn rename(&self, from: VolumeId, to: VolumeId) -> Result<(), SysError> {
-        let undo = self.undo_path(from);
-        if let Some(content) = std::fs::read(&undo).if_present("read", &undo)? {
-            durable::replace(&self.undo_path(to), &content)?;
+        let (old, new) = (self.undo_files(from), self.undo_files(to));
+        for (old, new) in old.both().into_iter().zip(new.both()) {
+            if let Some(content) = std::fs::read(old).if_present("read", old)? {
+                durable::replace(new, &content)?;
+            }
         }
         let renamed = self.group.turn()?.change(&format!("lvrename {} {from} {to}", self.group.spec.name));
         renamed.or_else(|error| self.group.volume(&to.to_string()).map(drop).ok_or(error))?;
-        durable::remove(&undo).or(Ok(()))
+        old.remove().or(Ok(()))
     }
 
     fn forwarding(&self, id: VolumeId) -> Result<Option<Title>, Damage> {
@@ -323,8 +349,9 @@ impl Pool for LvmPool {
         })
     }
 
-    fn undo_path(&self, id: VolumeId) -> PathBuf {
-        self.group.dir.join(format!("{id}.undo"))
+    fn undo_files(&self, id: VolumeId) -> UndoFiles {
+        let [growth, repair] = ["undo", "repair.undo"].map(|ending| self.group.dir.join(format!("{id}.{ending}")));
+        UndoFiles { growth, repair }
     }
 
     fn create(&self, volume: &mut Volume, hold: &Hold, prepare: Option<Prepare>) -> Result<(), PoolError> {
@@ -388,7 +415,7 @@ impl Pool for LvmPool {
         if self.group.volume(&name).is_some() {
             self.whole(id)?;
         }
-        turn.remove_and_tend(&name).and_then(|()| durable::remove(&self.undo_path(id)))
+        turn.remove_and_tend(&name).and_then(|()| self.undo_files(id).remove())
     }
 
     fn attach(&self, volume: &Volume, read_only: bool) -> Result<Device, SysError> {
@@ -418,6 +445,9 @@ impl Pool for LvmPool {
         let name = id.to_string();
         let outcome =
             if device.read_only { mapper::remove(device) } else { self.group.blind_turn().set_active(&name, false) };
+        // LVM does nothing while it cannot read the disks.
+        let outcome =
+            outcome.or_else(|error| if self.group.is_readable() { Err(error) } else { mapper::remove(device) });
         Ok(outcome.inspect_err(|error| tracing::warn!(%error, "the device stays")).is_ok())
     }
 

@@ -1,0 +1,32 @@
+//! `berth volume check` and `repair`.
+
+use std::time::Duration;
+
+use tonic::Code;
+
+use super::{
+    Outcome,
+    client::{Client, Refused, answer},
+    output::Report,
+};
+use crate::{proto::berth, volume::Sort};
+
+/// An orchestrator keeps trying to stage a damaged volume, and holds its lock meanwhile.
+async fn when_free(attempt: impl AsyncFn() -> Result<berth::FilesystemReport, Refused>) -> Outcome<Report> {
+    loop {
+        match attempt().await {
+            Err(Refused(status)) if status.code() == Code::Aborted => tokio::time::sleep(Duration::from_secs(1)).await,
+            outcome => return Ok(Report::filesystem(&outcome?)),
+        }
+    }
+}
+
+pub async fn check(client: &Client, volume: &str) -> Outcome<Report> {
+    let request = berth::GetVolumeRequest { volume: client.id(Sort::Volume, volume).await?.into() };
+    when_free(async || answer(client.admin().check_volume(request.clone()).await)).await
+}
+
+pub async fn repair(client: &Client, volume: &str, without_snapshot: bool) -> Outcome<Report> {
+    let request = berth::RepairRequest { volume: client.id(Sort::Volume, volume).await?.into(), without_snapshot };
+    when_free(async || answer(client.admin().repair_volume(request.clone()).await)).await
+}
