@@ -76,7 +76,7 @@ lint:
 	cargo clippy --locked --all-targets -- -D warnings
 	cargo clippy --locked --test guest -- -D warnings
 	shellcheck -x .ci/run tests/e2e/lab/node-bin/* $$(git ls-files '*.sh')
-	cc -fsyntax-only -Wall -Wextra -Werror tests/faults/crash_at.c
+	cc -fsyntax-only -Wall -Wextra -Werror tests/faults/*.c
 	go -C sanity/spec vet .
 	CGO_ENABLED=0 go -C tests/conformance vet ./...
 	test -z "$$(gofmt -l sanity tests/conformance)"

@@ -136,3 +136,35 @@ fn the_client_covers_the_cluster() {
     assert_eq!(berth.json(&["volume", "list"]), serde_json::json!([]));
     assert!(berth.berth(&["probe"]).status.success());
 }
+
+#[test]
+fn a_create_passes_over_a_pool_that_is_read_only() {
+    let mut cluster = Cluster::start(&["64Mi", "32Mi"]);
+    let sandbox = cluster.controller.sandbox.clone();
+    let pool = sandbox.path("pool0");
+    run("mount", &["--bind", text(&pool), text(&pool)]);
+    cluster.nodes[0].crash_and_restart();
+    cluster.await_node("a", true);
+    let kept = cluster.controller.create_patiently(&block("kept", 1).on(&["a"], &[])).unwrap().volume_id;
+    run("mount", &["-o", "remount,bind,ro", text(&pool)]);
+
+    assert_eq!(node_of(&cluster.controller.create(&block("new", 1).on(&["a", "b"], &["a"])).unwrap()), "b");
+    refused(cluster.controller.create(&block("only there", 1).on(&["a"], &[])), ResourceExhausted, &["Read-only"]);
+    cluster.await_node("a", false);
+    let problem = || cluster.controller.json(&["volume", "list", "--node", "a"])[0]["problem"].take();
+    eventually("the list shows it", || problem().is_string());
+    assert!(cluster.controller.get(&kept).unwrap().1.abnormal);
+
+    run("mount", &["-o", "remount,bind,rw", text(&pool)]);
+    cluster.await_node("a", true);
+    eventually("the list shows it", || problem().is_null());
+}
+
+#[test]
+fn a_check_and_a_repair_reach_the_volumes_node() {
+    let cluster = Cluster::start(&["64Mi"]);
+    cluster.controller.create(&Spec::new("db", "ext4", MI)).unwrap();
+    assert_eq!(cluster.controller.json(&["volume", "check", "db"])["verdict"], "clean");
+    let snapshot = cluster.controller.json(&["volume", "repair", "db"])["snapshot"]["id"].take();
+    assert_eq!(cluster.controller.json(&["snapshot", "list"])[0]["id"], snapshot);
+}

@@ -13,10 +13,6 @@ fn health(berth: &Server, id: &str) -> Vec<(Health, String)> {
     entries.into_iter().map(|entry| (entry.status(), entry.reason)).collect()
 }
 
-fn has_sample(metrics: &str, parts: &[&str]) -> bool {
-    metrics.lines().any(|line| parts.iter().all(|part| line.contains(part)))
-}
-
 #[test]
 fn health_names_each_problem() {
     let berth = Server::on_disk("xfs", GI, "");
@@ -45,7 +41,8 @@ fn health_names_each_problem() {
 
 #[test]
 fn a_pool_that_has_gone_read_only_changes_nothing_and_recovers() {
-    let berth = Server::on_disk("ext4", GI, "");
+    let mut berth = Server::on_disk("ext4", GI, "");
+    berth.restart_with(&["--pool", "other=dir:other"]);
     let at = berth.provide(&Spec::new("data", "ext4", 16 * MI));
     write_data(&at.target, 1).unwrap();
     berth.unmount(&at);
@@ -53,14 +50,18 @@ fn a_pool_that_has_gone_read_only_changes_nothing_and_recovers() {
     let remount = |how| run("mount", &["-o", how, text(&berth.path("pool"))]);
     eventually("nothing holds the pool open", || berth.sandbox.devices().is_empty());
     remount("remount,ro");
-    refused(berth.create(&Spec::new("more", "block", MI)), Unavailable, &["Read-only"]);
+    refused(berth.create(&Spec::new("more", "block", MI)), ResourceExhausted, &["Read-only"]);
     refused(berth.expand(&at.id, 32 * MI), Unavailable, &["Read-only"]);
     refused(berth.modify(&at.id, &[("provisioning", "thin")]), Unavailable, &["Read-only"]);
     refused(berth.delete(&at.id), Unavailable, &["Read-only"]);
     refused(berth.snapshot("moment", &at.id), FailedPrecondition, &["Read-only"]);
-    refused(berth.stage(&at), Internal, &["Read-only"]);
-    assert_eq!(berth.json(&["volume", "list"]), before);
+    refused(berth.stage(&at), Unavailable, &["Read-only"]);
+    let rescued = berth.provide(&Spec::new("rescued", "ext4", 0).with("pool", "other").from(&at.id));
+    assert_data(&rescued.target, 1);
+    berth.unmount(&rescued);
+    berth.delete(&rescued.id).unwrap();
     remount("remount,rw");
+    assert_eq!(berth.json(&["volume", "list"]), before);
     berth.mount(&at);
     assert_data(&at.target, 1);
 }

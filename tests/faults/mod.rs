@@ -1,4 +1,6 @@
-//! The seeded fault tests, for either kind of pool.
+//! The fault tests, for either kind of pool.
 
 pub mod model;
+#[allow(dead_code, reason = "only the emulated machine can make writes alone fail")]
+pub mod pool_faults;
 pub mod steps;

@@ -22,7 +22,7 @@ if [ "${1:-}" != --inside ]; then
   export DISKS="64G 512M 512M 512M 512M 512M 128M:discards 128M:ignores" MEM=3072 TIMEOUT=$((${BERTH_SOAK:+5400} + 1200))
   tests/guest/boot.sh >/dev/null
   scripts/make-rootfs.sh "$work/rootfs" "$1"
-  machines=("disks rebooted old-kernel" "shared sanity containers")
+  machines=("disks rebooted old-kernel failed-pools" "shared sanity containers")
   [ -z "${BERTH_SOAK:-}" ] || machines=(faults sanity)
   [ -z "${STAGES:-}" ] || machines=("$STAGES")
   runs=()
@@ -54,7 +54,10 @@ driver_tests() {
 
 case $stage in
   disks)
-    "$guest" --skip after_the_reboot --skip on_the_old_kernel
+    "$guest" --skip after_the_reboot --skip on_the_old_kernel --skip failed_pools::
+    ;;
+  failed-pools)
+    "$guest" failed_pools::
     ;;
   rebooted)
     "$guest" after_the_reboot

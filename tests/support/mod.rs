@@ -79,9 +79,17 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 pub fn refused<T: std::fmt::Debug>(result: Result<T, Status>, code: Code, words: &[&str]) {
     let status = result.expect_err("the call should have been refused");
     assert_eq!(status.code(), code, "{}", status.message());
-    for word in words {
-        assert!(status.message().contains(word), "{word:?} is not in {:?}", status.message());
-    }
+    assert_holds(status.message(), words);
+}
+
+#[track_caller]
+pub fn assert_holds(text: impl ToString, words: &[&str]) {
+    let text = text.to_string();
+    words.iter().for_each(|word| assert!(text.contains(word), "{word:?} is not in {text:?}"));
+}
+
+pub fn has_sample(metrics: &str, parts: &[&str]) -> bool {
+    metrics.lines().any(|line| parts.iter().all(|part| line.contains(part)))
 }
 
 /// Runs `work(0)` to `work(count - 1)` at once.

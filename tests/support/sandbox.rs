@@ -143,6 +143,13 @@ impl Sandbox {
         [self.loops_on("data.img"), self.mapped("v--")].concat()
     }
 
+    /// Each goes with its last user.
+    pub fn detach_disks(&self) {
+        for device in self.loops_on(".device") {
+            let _ = Command::new("losetup").arg("-d").arg(device).output();
+        }
+    }
+
     /// What a reboot does to the kernel's state. Directories stay.
     pub fn drop_kernel_state(&self) {
         // A pool's disk is busy until the devices on it have gone, so it takes a second round.
@@ -173,9 +180,7 @@ impl Drop for Sandbox {
         for mount in self.mounts().iter().rev() {
             let _ = Command::new("umount").arg("-l").arg(mount).output();
         }
-        for device in self.loops_on(".device") {
-            let _ = Command::new("losetup").arg("-d").arg(device).output();
-        }
+        self.detach_disks();
     }
 }
 

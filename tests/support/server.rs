@@ -191,7 +191,8 @@ impl Server {
     /// Of a pool that should be empty, and `size` large.
     #[track_caller]
     pub fn assert_nothing_is_left(&self, size: i64) {
-        let mounts = self.sandbox.mounts().into_iter().filter(|mount| *mount != self.path("pool")).collect::<Vec<_>>();
+        let mut mounts = self.sandbox.mounts();
+        mounts.retain(|mount| ![self.path("pool"), self.path("node1.state")].contains(mount));
         assert_eq!((self.on_disk_count(), self.sandbox.devices(), mounts), (0, Vec::new(), Vec::new()));
         eventually("all room is back", || self.capacity(&[]) == size);
     }
@@ -213,6 +214,28 @@ impl Server {
     /// Runs the client.
     pub fn berth(&self, args: &[&str]) -> Output {
         self.command().args(args).output().unwrap()
+    }
+
+    /// Runs the `index`th example in a section of docs/operations.md, with the sandbox's paths for the example's.
+    pub fn follow_manual(&self, section: &str, index: usize, paths: &[(&str, &str)]) -> Output {
+        let manual = include_str!("../../docs/operations.md");
+        let section = manual.split_once(&format!("## {section}\n")).unwrap().1.split("\n## ").next().unwrap();
+        let example = section.split("```sh\n").nth(index + 1).unwrap().split("```").next().unwrap();
+        let script = paths.iter().fold(example.to_owned(), |script, (theirs, ours)| script.replace(theirs, ours));
+        assert!(!script.contains("/mnt/") && !script.contains("/dev/nvme"), "{script}");
+        let program = format!("berth() {{ {BERTH} \"$@\"; }}\n{script}");
+        Command::new("bash")
+            .args(["-ec", &program])
+            .env("CSI_ENDPOINT", format!("unix://{}", text(&self.socket)))
+            .output()
+            .unwrap()
+    }
+
+    /// The doctor's check of this subject.
+    pub fn finding(&self, subject: &str) -> serde_json::Value {
+        let checks: Vec<serde_json::Value> =
+            serde_json::from_slice(&self.berth(&["doctor", "-o", "json"]).stdout).unwrap();
+        checks.into_iter().find(|check| check["subject"] == subject).unwrap()
     }
 
     #[track_caller]

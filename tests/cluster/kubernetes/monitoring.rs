@@ -51,6 +51,11 @@ fn every_query_finds_its_metrics() {
             .is_object()
     });
 
+    // Two metrics are there only after a repair, and for a damaged snapshot.
+    lab.nodes[0].create(&Spec::new("repaired", "ext4", 16 * MI)).unwrap();
+    let snapshot = lab.nodes[0].json(&["volume", "repair", "repaired"])["snapshot"]["id"].take();
+    fs::write(lab.nodes[0].path("pool0/volumes").join(snapshot.as_str().unwrap()).join("data.img"), "").unwrap();
+
     let alerts = fs::canonicalize("deploy/chart/files/alerts.yaml").unwrap();
     let config = json!({"global": {"scrape_interval": "1s"}, "rule_files": [alerts], "scrape_configs": [{"job_name": "berth", "static_configs": [{"targets": [controller, a, b]}]}]});
     fs::write(lab.controller.path("prometheus.yml"), config.to_string()).unwrap();
