@@ -115,8 +115,12 @@ pub(super) fn grow_before_mounting(attached: &mut Attached, flags: &MountFlags) 
 }
 
 fn grow_unmounted_ext4(attached: &Attached) -> Result<(), String> {
-    if let Preened::NeedsPerson(findings) = attached.preen().map_err(summary_of)? {
-        return Err(summary_of(format!("it has errors that need `berth volume repair`: {findings}")));
+    match attached.preen().map_err(summary_of)? {
+        Preened::Sound(_) => {}
+        Preened::NoRoom => return Err("its pool is full".into()),
+        Preened::NeedsPerson(findings) => {
+            return Err(summary_of(format!("it has errors that need `berth volume repair`: {findings}")));
+        }
     }
     let (device, undo) = (attached.device, attached.pool.store.undo_files(attached.volume.id));
     ext4_offline::grow(&device.path(), device.size().map_err(summary_of)?, &undo.growth).map_err(summary_of)

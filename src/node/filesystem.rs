@@ -65,6 +65,8 @@ impl Attached<'_> {
     fn repair_safely(&mut self) -> Result<(), NodeError> {
         match self.preen()? {
             Preened::Sound(findings) => self.note_repair(&findings),
+            // Mounting it may be the only way to make room.
+            Preened::NoRoom => tracing::warn!("the pool is full, so the filesystem's repair is put off"),
             Preened::NeedsPerson(findings) => {
                 return Err(self.damaged(format!("e2fsck will not mend it unasked: {findings}")));
             }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Node, NodeError, capture::Subject, filesystem::Attached, trash::unix_seconds};
+use super::{Node, NodeError, capture::Subject, filesystem::Attached};
 use crate::{
     linux::{
-        Doing,
+        self, Doing,
         filesystem::check::{self, Verdict},
     },
     volume::{FilesystemDamage, Kind, Volume, VolumeId, summary_of},
@@ -30,7 +30,7 @@ impl Node {
 
     pub fn repair_filesystem(&self, id: VolumeId, with_snapshot: bool) -> Result<FilesystemReport, NodeError> {
         let name = self.with_unmounted(id, |attached| {
-            Ok(attached.volume.name.with_suffix(&format!("-before-repair-{}", unix_seconds())))
+            Ok(attached.volume.name.with_suffix(&format!("-before-repair-{}", linux::unix_nanos() / 1_000_000)))
         })?;
         let snapshot = with_snapshot.then(|| {
             let subject = self.subject(id)?;

@@ -51,13 +51,12 @@ fn read_only_after_an_error_against_each_call() {
 }
 
 fn fill_disk(berth: &Server) {
-    // Each round finds what the last had only reserved.
-    (0..).map(|round| fill(&berth.path(&format!("disk/ballast{round}")))).take(5).find(|taken| *taken == 0);
+    fill_to_the_brim(&berth.path("disk/ballast"));
 }
 
 #[test]
 fn full_against_each_call() {
-    let mend = |berth: &Server| drop(run("find", &[text(&berth.path("disk")), "-name", "ballast*", "-delete"]));
+    let mend = |berth: &Server| fs::remove_file(berth.path("disk/ballast")).unwrap();
     for filesystem in ["btrfs", "xfs", "ext4"] {
         on_disk(filesystem, Effect::Full, fill_disk, mend);
     }

@@ -132,6 +132,21 @@ fn a_repair_that_is_cut_off_is_undone() {
 }
 
 #[test]
+fn a_full_pool_puts_a_repair_off_and_still_mounts_the_volume() {
+    let berth = Server::on_disk("ext4", 128 * MI, "");
+    let at = at_rest(&berth, "data", "ext4");
+    edit_ext4(&berth, &at, RECORDED_ERROR);
+    fill_to_the_brim(&berth.path("pool/ballast"));
+    berth.mount(&at);
+    assert_data(&at.target, 1);
+    assert!(get(&berth, &at)["lastRepair"].is_null());
+    berth.unmount(&at);
+    fs::remove_file(berth.path("pool/ballast")).unwrap();
+    berth.mount(&at);
+    assert!(get(&berth, &at)["lastRepair"].is_object());
+}
+
+#[test]
 fn a_repair_by_hand_is_not_undone() {
     let mut berth = Server::with_pool("");
     let at = at_rest(&berth, "data", "ext4");

@@ -70,3 +70,18 @@ a_snapshot_that_does_not_fit_can_be_deleted() {
   until_prints "[]" client snapshot list
   until_prints 2 volume_count
 }
+
+a_claim_whose_size_was_rounded_up_is_restored_at_that_size() {
+  claim rounded 50M
+  pod rounded rounded
+  ready rounded
+  same "the files in a new volume" "" "$(inside rounded 'ls -A /data')"
+  inside rounded 'echo kept >/data/file'
+  snapshot rounded rounded
+  until_prints true field volumesnapshot/rounded '{.status.readyToUse}'
+  claim alike 50M 'dataSource: {apiGroup: snapshot.storage.k8s.io, kind: VolumeSnapshot, name: rounded}'
+  pod alike alike
+  ready alike
+  same "the restored file" kept "$(inside alike 'cat /data/file')"
+  remove pod/rounded pod/alike pvc/rounded pvc/alike volumesnapshot/rounded
+}

@@ -88,6 +88,14 @@ pub fn fill(path: &Path) -> i64 {
     file.metadata().unwrap().len().cast_signed()
 }
 
+/// Leaves not one block free. Large writes leave some, which they had only reserved.
+pub fn fill_to_the_brim(path: &Path) {
+    fill(path);
+    let top_up =
+        "for size in 64K 4K 1K 1K; do dd if=/dev/zero of=$0 bs=$size oflag=append conv=notrunc,fsync || true; done";
+    super::run("sh", &["-c", top_up, super::text(path)]);
+}
+
 pub fn allocated(path: &Path) -> i64 {
     fs::metadata(path).unwrap().blocks().cast_signed() * 512
 }

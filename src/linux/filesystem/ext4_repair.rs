@@ -20,6 +20,8 @@ pub enum Preened {
     Sound(String),
     /// All is as it was.
     NeedsPerson(String),
+    /// For the undo file, or for a thin volume's blocks. All is as it was.
+    NoRoom,
 }
 
 /// Whether the superblock says that the filesystem must be checked.
@@ -29,7 +31,11 @@ pub fn is_asked_for(device: &Path, is_mounted: bool) -> Result<bool, SysError> {
 }
 
 pub fn preen(device: &Path, undo: &Path) -> Result<Preened, CommandError> {
-    match sys::add_file_flag(&durable::private_file(undo)?, sys::FileFlag::Synchronous) {
+    let file = match durable::private_file(undo) {
+        Err(error) if error.is(Errno::ENOSPC) => return Ok(Preened::NoRoom),
+        other => other?,
+    };
+    match sys::add_file_flag(&file, sys::FileFlag::Synchronous) {
         // Such as tmpfs, which outlasts no power cut anyway.
         Err(Errno::ENOTTY | Errno::EOPNOTSUPP) => {}
         other => other.at("prepare", undo)?,
@@ -43,6 +49,7 @@ pub fn preen(device: &Path, undo: &Path) -> Result<Preened, CommandError> {
         Err(error) => {
             roll_back(device, undo)?;
             match error {
+                CommandError::Failed { output, .. } if output.contains(Errno::ENOSPC.desc()) => Ok(Preened::NoRoom),
                 CommandError::Failed { code, output, .. } if code & LEFT_ERRORS != 0 => {
                     Ok(Preened::NeedsPerson(findings(&output, device)))
                 }
