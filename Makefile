@@ -49,7 +49,7 @@ e2e-lvm: guest-tools
 	cargo build --locked --tests
 	$(AS_ROOT) tests/e2e/lvm.sh $(TARGET)/debug/berth
 
-# FOCUS=REGEX runs only those specs, and PARTS="parallel serial moves lvm" only those parts.
+# FOCUS=REGEX runs only those specs, and PARTS="parallel immediate serial moves lvm" only those parts.
 conformance: guest-tools
 	cargo build --locked --tests
 	CGO_ENABLED=0 go -C tests/conformance test -c -vet=off -o $(abspath $(TARGET))/conformance/storage.test

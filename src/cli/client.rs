@@ -70,7 +70,9 @@ pub struct Refused(pub Status);
 
 fn explain(status: &Status) -> &str {
     match status.code() {
-        tonic::Code::Unimplemented => "this server does not do that; mount and unmount on the volume's node",
+        tonic::Code::Unimplemented => {
+            "this server does not do that; upgrade it, or mount and unmount on the volume's node"
+        }
         _ => status.message(),
     }
 }

@@ -52,7 +52,7 @@ impl Node {
             let output = check::repair(attached.kind, &device).at("repair the filesystem on", &device)?;
             let (verdict, findings) = attached.check()?;
             if verdict == Verdict::Clean {
-                attached.note_repair(&output);
+                attached.note_repair(&check::without_progress(&output));
             }
             let output = if verdict == Verdict::Clean { output } else { output + &findings };
             Ok(FilesystemReport { verdict, output, snapshot })
@@ -84,8 +84,10 @@ impl Attached<'_> {
     fn check(&mut self) -> Result<(Verdict, String), NodeError> {
         let device = self.device.path();
         let (verdict, output) = check::check(self.kind, &device).at("check the filesystem on", &device)?;
-        let found =
-            || FilesystemDamage { summary: summary_of(format!("a check found: {output}")), prevents_stage: false };
+        let found = || FilesystemDamage {
+            summary: summary_of(format!("a check found: {}", check::without_progress(&output))),
+            prevents_stage: false,
+        };
         match verdict {
             Verdict::Clean => self.note(|notes| notes.damage = None),
             Verdict::Damaged => self.note(|notes| _ = notes.damage.get_or_insert_with(found)),

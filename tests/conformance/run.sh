@@ -8,8 +8,9 @@ unset KUBECONFIG
 suite_flags="--values tests/e2e/lvm-values.yaml --values tests/conformance/values.yaml"
 . tests/e2e/install.sh
 . tests/e2e/lab/guest.sh
-# The last gives ten claims 30 s to bind, which leaves no room for other specs on a small machine.
-exclusive='\[(Serial|Disruptive)\]|volume-modify-stress.*should modify'
+exclusive='\[(Serial|Disruptive)\]'
+# These start no pod, so their claims bind only in a class that does not wait for one.
+podless='volume-modify-stress'
 # It deploys a volume populator and its validator, whose images are not made here.
 populator='any volume data source'
 failures=0
@@ -41,7 +42,7 @@ kind: StorageClass
 apiVersion: storage.k8s.io/v1
 metadata: {name: $1}
 provisioner: $driver_name
-volumeBindingMode: WaitForFirstConsumer
+volumeBindingMode: ${binding:-WaitForFirstConsumer}
 allowVolumeExpansion: true
 parameters: {$2}
 E
@@ -60,7 +61,9 @@ definition() { cat tests/conformance/driver.yaml; }
 # A mounted ext4 grows only with CAP_SYS_RESOURCE, which the lab's own nodes may lack.
 xfs='csi.storage.k8s.io/fstype: xfs'
 
-part_parallel() { run_part parallel "$xfs" 6 . "$exclusive" < <(definition); }
+part_parallel() { run_part parallel "$xfs" 6 . "$exclusive|$podless" < <(definition); }
+
+part_immediate() { binding=Immediate run_part immediate "$xfs" 2 "$podless" '^$' < <(definition); }
 
 part_serial() {
   local number
@@ -83,10 +86,12 @@ part_lvm() {
     '\(default fs\).*volume-modify.*should modify volume with no VAC'
   )
   join_lvm_node "${suite_images[@]}"
+  # Some specs choose a node by themselves, from those that take pods.
+  kube cordon "$first" "$second" >/dev/null
   for provisioning in thick thin; do
-    run_part "lvm-$provisioning" "provisioning: $provisioning" 2 "$(IFS='|' && echo "${specs[*]}")" "$exclusive" \
-      < <(definition && echo "NodeSelectors: {kubernetes.io/hostname: $guest}")
+    run_part "lvm-$provisioning" "provisioning: $provisioning" 2 "$(IFS='|' && echo "${specs[*]}")" "$exclusive" < <(definition)
   done
+  kube uncordon "$first" "$second" >/dev/null
 }
 
 install_snapshot_api
@@ -96,5 +101,5 @@ suite_images=()
 make_images
 rm -f "$tools"/*.{json,log}
 echo "The dir pools lie on $(findmnt -no FSTYPE -T "$STATE")."
-for part in ${PARTS:-parallel serial moves lvm}; do "part_$part"; done
+for part in ${PARTS:-parallel immediate serial moves lvm}; do "part_$part"; done
 ((failures == 0 && passed > 0)) || fail "see the logs in $tools"

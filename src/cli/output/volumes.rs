@@ -193,7 +193,8 @@ impl Report {
         };
         let snapshot = report.snapshot.as_ref();
         // As rows, so that what the tool quotes from the volume is escaped.
-        let mut rows: Vec<_> = report.output.lines().map(|line| row([&line.replace('\t', " ")])).collect();
+        let mut rows: Vec<_> =
+            report.output.lines().filter(|line| !line.is_empty()).map(|line| row([&line.replace('\t', " ")])).collect();
         rows.extend(
             snapshot.map(|it| row([&format!("the snapshot {} ({}) has the volume as it was", it.name, it.id)])),
         );

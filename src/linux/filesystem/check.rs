@@ -74,3 +74,10 @@ pub fn repair(filesystem: Filesystem, device: &Path) -> Result<String, CommandEr
         }
     }
 }
+
+/// What a tool printed, less the lines that only say how far it has come.
+pub fn without_progress(output: &str) -> String {
+    let is_progress =
+        |line: &&str| ["e2fsck 1", "Pass ", "Phase ", "- ", "["].iter().any(|start| line.starts_with(start));
+    output.lines().map(str::trim).filter(|line| !is_progress(line)).collect::<Vec<_>>().join("\n")
+}
