@@ -87,11 +87,11 @@ part_lvm() {
   )
   join_lvm_node "${suite_images[@]}"
   # Some specs choose a node by themselves, from those that take pods.
-  kube cordon "$first" "$second" >/dev/null
+  kube cordon node1 node2 >/dev/null
   for provisioning in thick thin; do
     run_part "lvm-$provisioning" "provisioning: $provisioning" 2 "$(IFS='|' && echo "${specs[*]}")" "$exclusive" < <(definition)
   done
-  kube uncordon "$first" "$second" >/dev/null
+  kube uncordon node1 node2 >/dev/null
 }
 
 install_snapshot_api

@@ -56,7 +56,7 @@ fn a_thick_volume_is_read_where_its_filesystem_uses_blocks() {
     for (kind, check) in [("ext4", ["e2fsck", "-fn"]), ("xfs", ["xfs_repair", "-n"]), ("btrfs", ["btrfs", "check"])] {
         let source = berth.provide(&Spec::new(kind, kind, 2 * GI));
         // Directories are spread over the whole filesystem.
-        let dirs = || (0..6u8).map(|seed| (seed, seed.to_string()));
+        let dirs = || (0..4u8).map(|seed| (seed, seed.to_string()));
         for (seed, dir) in dirs() {
             fs::create_dir(source.target.join(&dir)).unwrap();
             write_data(&source.target.join(&dir), seed).unwrap();

@@ -1,14 +1,18 @@
 //! What must hold on the oldest kernel that Debian has. `run.sh` boots that for the second test, on the same disks.
 
-use std::{fs, sync::Arc};
+use std::{fs, path::PathBuf, sync::Arc};
 
 use tonic::Code::*;
 
 use crate::support::*;
 
 /// Outside any sandbox, since it must outlast the boot.
+fn pool() -> PathBuf {
+    std::env::temp_dir().join("for-the-old-kernel")
+}
+
 fn serve() -> Server {
-    let pool = format!("default=dir:{}", text(&std::env::temp_dir().join("for-the-old-kernel")));
+    let pool = format!("default=dir:{}", text(&pool()));
     Server::serve(&Arc::new(Sandbox::new()), &["--pool", &pool])
 }
 
@@ -43,7 +47,7 @@ fn on_the_old_kernel_they_mount_and_thick_stays_reserved() {
     let at = berth.provide(&Spec::new("raw", "block", 16 * MI));
     let left_after = |flags: &[&str]| {
         let _ = std::process::Command::new("blkdiscard").args(flags).arg(&at.target).output().unwrap();
-        allocated(&berth.file(&at.id, "data.img"))
+        allocated(&pool().join("volumes").join(&at.id).join("data.img"))
     };
     assert!(left_after(&["-f"]) >= 16 * MI && left_after(&["-f", "--zeroout"]) >= 16 * MI);
     assert_eq!(berth.json(&["volume", "get", "raw"])["devices"][0]["directIo"], true);
