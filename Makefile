@@ -53,7 +53,7 @@ e2e-lvm: guest-tools
 conformance: guest-tools
 	cargo build --locked --tests
 	CGO_ENABLED=0 go -C tests/conformance test -c -vet=off -o $(abspath $(TARGET))/conformance/storage.test
-	CGO_ENABLED=0 go -C tests/conformance build -o $(abspath $(TARGET))/conformance/ ./agnhost github.com/onsi/ginkgo/v2/ginkgo
+	CGO_ENABLED=0 go -C tests/conformance build -o $(abspath $(TARGET))/conformance/ ./agnhost tool
 	$(AS_ROOT) tests/conformance/run.sh $(TARGET)/debug/berth $(TARGET)/conformance
 
 e2e-nomad: test-tools

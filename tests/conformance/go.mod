@@ -2,7 +2,10 @@ module berth.csi.local/conformance
 
 go 1.26
 
-tool github.com/onsi/ginkgo/v2/ginkgo
+tool (
+	github.com/kubernetes-csi/lib-volume-populator/example/hello-populator
+	github.com/onsi/ginkgo/v2/ginkgo
+)
 
 require (
 	github.com/onsi/ginkgo/v2 v2.21.0
@@ -40,6 +43,7 @@ require (
 	github.com/inconshreveable/mousetrap v1.1.0 // indirect
 	github.com/josharian/intern v1.0.0 // indirect
 	github.com/json-iterator/go v1.1.12 // indirect
+	github.com/kubernetes-csi/lib-volume-populator v1.2.0 // indirect
 	github.com/kylelemons/godebug v1.1.0 // indirect
 	github.com/mailru/easyjson v0.7.7 // indirect
 	github.com/moby/spdystream v0.5.0 // indirect

@@ -1,6 +1,6 @@
 #!/bin/bash
 # Kubernetes' external storage suite against the chart, on a cluster of its own. docs/development.md has the parts.
-# Usage: run.sh BERTH DIR, where DIR holds storage.test, ginkgo and agnhost, and gets the reports.
+# Usage: run.sh BERTH DIR, where DIR holds the programs that `make conformance` builds, and gets the reports.
 set -euo pipefail
 berth_binary=$(realpath "$1") tools=$(realpath "$2")
 cd "$(dirname "$0")/../.."
@@ -11,8 +11,6 @@ suite_flags="--values tests/e2e/lvm-values.yaml --values tests/conformance/value
 exclusive='\[(Serial|Disruptive)\]'
 # These start no pod, so their claims bind only in a class that does not wait for one.
 podless='volume-modify-stress'
-# It deploys a volume populator and its validator, whose images are not made here.
-populator='any volume data source'
 failures=0
 
 # The suite's images cannot be pulled here, so one set of files stands in for each, under its name.
@@ -31,6 +29,9 @@ make_images() {
     image "${suite_images[-1]}" "$root" "${commands[$name]}" "$tag"
     load "${suite_images[-1]}"
   done
+  install -D "$tools/hello-populator" "$STATE/rootfs/populator/populator"
+  image populator "$STATE/rootfs/populator" '"Entrypoint":["/populator"]' registry.k8s.io/sig-storage/hello-populator:v1.0.1
+  load populator
 }
 
 # run_part NAME PARAMETERS PROCESSES FOCUS SKIP: with a class that has these parameters, and the definition on stdin.
@@ -69,7 +70,7 @@ part_serial() {
   local number
   make_ssh_key
   for number in $(seq "$NODES"); do daemon "node$number" sshd "$HERE/sshd.sh" "$STATE" "$number"; done
-  run_part serial "$xfs" 1 "$exclusive" "$populator" < <(definition)
+  run_part serial "$xfs" 1 "$exclusive" '^$' < <(definition)
 }
 
 # A volume that is not pinned has no topology, and can be used on another node.

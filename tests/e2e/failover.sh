@@ -210,7 +210,7 @@ each_mode_after_a_node_is_deleted() {
   power_off "$doomed"
   kube delete node "$doomed" >/dev/null
   is_up_on cache "$survivor"
-  same "the new volume" lost+found "$(inside cache-0 'ls /data')"
+  same "the new volume" "" "$(inside cache-0 'ls /data')"
   same "the warning" "Warning data-cache-0" "$(events VolumeReplaced)"
   write cache
   until_prints "Warning data-ledger-0" events VolumeNodeLost
