@@ -97,9 +97,10 @@ fn in_an_overcommitted_pool_thick_volumes_leave_it_its_next_growth() {
     let berth = serve_group(&used_group(&[512 * MI]), ",overcommit=10,assumeClean=true");
     let at = berth.provide(&thin("thin", GI));
     write(&at, 0, 30);
+    // The room that is kept counts from the last measurement.
+    eventually("it is measured", || berth.json(&["volume", "get", "thin"])["allocatedBytes"].as_i64() > Some(29 * MI));
     let source = berth.create(&Spec::new("thick", "block", 224 * MI)).unwrap().volume_id;
     refused(berth.snapshot("moment", &source), FailedPrecondition, &["no room"]);
-    // The room shrinks as what was written is measured.
     eventually("the rest is taken", || berth.create(&Spec::new("rest", "block", berth.capacity(&[]))).is_ok());
     write(&at, 30, 60);
 }
