@@ -11,7 +11,7 @@ use crate::{
     cluster::Address,
     linux::{MountFlags, MountTable},
     pool::{PoolSpec, decode_record, encode_record, read_config},
-    volume::{Bytes, Filesystem, Kind, Parameters, Volume, VolumeId, parse_quantity},
+    volume::{AccessType, Bytes, Filesystem, Parameters, Volume, VolumeId, parse_quantity},
 };
 
 const ID: &str = "v-5bce98f73f3ed0c8-37a8eec1-3e23e8160039594a-ee792b08b2fa0f9e";
@@ -99,7 +99,7 @@ proptest! {
 
     #[test]
     fn a_parameter_is_taken_or_named(key in select(vec!["iops", "throughput", "provisioning", "keepDeletedFor", "failover", "mkfsOptions", "pool"]), value in text(&["5k", "100Mi", "Thin", "1d 2h", "durability", "-L 'a b' -m 1"])) {
-        let parsed = Parameters::parse(Kind::Mount(Filesystem::Ext4), &[(key.into(), value)].into(), &Default::default());
+        let parsed = Parameters::parse(AccessType::Mount(Filesystem::Ext4), &[(key.into(), value)].into(), &Default::default());
         prop_assert!(parsed.err().is_none_or(|error| error.to_string().contains(key)));
     }
 

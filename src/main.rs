@@ -1,11 +1,10 @@
 //! Berth: a CSI driver that turns the disks inside a node into volumes.
 //!
-//! Imports point one way: `cli`, `csi`, `kubernetes`, `cluster`, `node`, `pool`, `linux`, `volume`.
+//! Imports point one way: `cli`, `rpc`, `kubernetes`, `cluster`, `node`, `pool`, `linux`, `volume`.
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod cli;
 mod cluster;
-mod csi;
 #[cfg(test)]
 mod fuzz;
 mod kubernetes;
@@ -13,6 +12,7 @@ mod linux;
 mod node;
 mod pool;
 mod proto;
+mod rpc;
 mod volume;
 
 fn main() -> std::process::ExitCode {

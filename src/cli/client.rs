@@ -15,7 +15,6 @@ use super::{
     output::{Format, Report},
 };
 use crate::{
-    csi::Endpoint,
     proto::{
         berth::{self, admin_client::AdminClient},
         csi::{
@@ -23,7 +22,8 @@ use crate::{
             node_client::NodeClient,
         },
     },
-    volume::{Sort, VolumeId},
+    rpc::Endpoint,
+    volume::{IdType, VolumeId},
 };
 
 #[derive(Args)]
@@ -125,33 +125,33 @@ impl Client {
 
     /// `volume` is an id or a name.
     pub async fn detail(&self, volume: &str) -> Result<berth::VolumeDetail, Refused> {
-        self.detail_of(Sort::Volume, volume).await
+        self.detail_of(IdType::Volume, volume).await
     }
 
-    pub async fn detail_of(&self, sort: Sort, which: &str) -> Result<berth::VolumeDetail, Refused> {
+    pub async fn detail_of(&self, id_type: IdType, which: &str) -> Result<berth::VolumeDetail, Refused> {
         let request = berth::GetVolumeRequest { volume: which.into() };
-        answer(match sort {
-            Sort::Volume | Sort::Trash => self.admin().get_volume(request).await,
-            Sort::Snapshot => self.admin().get_snapshot(request).await,
+        answer(match id_type {
+            IdType::Volume | IdType::Trash => self.admin().get_volume(request).await,
+            IdType::Snapshot | IdType::Group => self.admin().get_snapshot(request).await,
         })
     }
 
     /// An id is taken as it is, so that it can name what has been deleted.
-    pub async fn id(&self, sort: Sort, which: &str) -> Outcome<VolumeId> {
-        match VolumeId::parse_as(sort, which) {
+    pub async fn id(&self, id_type: IdType, which: &str) -> Outcome<VolumeId> {
+        match VolumeId::parse_as(id_type, which) {
             Some(id) => Ok(id),
-            None => Ok(self.detail_of(sort, which).await?.volume.unwrap_or_default().id.parse()?),
+            None => Ok(self.detail_of(id_type, which).await?.volume.unwrap_or_default().id.parse()?),
         }
     }
 
     /// All pages, by name.
-    pub async fn list(&self, sort: Sort, mut request: berth::ListVolumesRequest) -> Outcome<Vec<berth::Volume>> {
+    pub async fn list(&self, id_type: IdType, mut request: berth::ListVolumesRequest) -> Outcome<Vec<berth::Volume>> {
         let mut all = Vec::new();
         loop {
-            let page = answer(match sort {
-                Sort::Volume => self.admin().list_volumes(request.clone()).await,
-                Sort::Snapshot => self.admin().list_snapshots(request.clone()).await,
-                Sort::Trash => self.admin().list_deleted(request.clone()).await,
+            let page = answer(match id_type {
+                IdType::Volume => self.admin().list_volumes(request.clone()).await,
+                IdType::Snapshot | IdType::Group => self.admin().list_snapshots(request.clone()).await,
+                IdType::Trash => self.admin().list_deleted(request.clone()).await,
             })?;
             all.extend(page.volumes);
             request.starting_token = page.next_token;

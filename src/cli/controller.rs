@@ -11,8 +11,8 @@ use super::{
 };
 use crate::{
     cluster::{Address, Cluster, Credentials, Identity},
-    csi::{Calls, ClusterMetrics, Routed},
     kubernetes::{self, Kubernetes, Options, ServiceName, SweepOptions, Webhook},
+    rpc::{Calls, ClusterMetrics, Routed},
     volume::{parse_duration, warnings},
 };
 

@@ -9,9 +9,9 @@ use super::{
     serve::SiteArgs,
 };
 use crate::{
-    csi,
     pool::{Config, survey_disks},
     proto::berth,
+    rpc,
     volume::Location,
 };
 
@@ -33,6 +33,6 @@ pub fn run(args: ClientArgs<DiskCommand>) -> Outcome {
     let (node, Config { pools, warnings }) = site.read()?;
     warnings.iter().chain(pools.iter().flat_map(|pool| &pool.warnings)).for_each(super::warn);
     let node = Location::of(node.as_str());
-    let disks: Vec<_> = survey_disks(&pools)?.into_iter().map(|verdict| csi::disk(&node, verdict)).collect();
+    let disks: Vec<_> = survey_disks(&pools)?.into_iter().map(|verdict| rpc::disk(&node, verdict)).collect();
     Report::disks(&disks).print(args.report.output)
 }

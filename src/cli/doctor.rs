@@ -6,10 +6,10 @@ use super::{
     output::Report,
 };
 use crate::{
-    csi::check,
     linux::Throttle,
     node::{Check, Level, examine_machine},
     proto::berth,
+    rpc::check,
 };
 
 /// With no server to ask, it looks at this machine by itself.

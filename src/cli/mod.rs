@@ -23,7 +23,7 @@ use std::{io::Write, path::PathBuf, process::ExitCode, time::Duration};
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::{csi::Calls, linux::freeze};
+use crate::{linux::freeze, rpc::Calls};
 
 const DEFAULT_ENDPOINT: &str = "unix:///run/berth/csi.sock";
 

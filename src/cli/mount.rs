@@ -16,7 +16,7 @@ use crate::{
     linux::{Doing, durable},
     proto::csi::{
         self,
-        volume_capability::{AccessMode, AccessType, BlockVolume, MountVolume, access_mode::Mode},
+        volume_capability::{AccessMode, AccessType as WireAccessType, BlockVolume, MountVolume, access_mode::Mode},
     },
 };
 
@@ -36,9 +36,9 @@ pub struct MountArgs {
 
 /// With no filesystem, a block capability.
 pub fn capability(filesystem: Option<String>, mount_flags: Vec<String>) -> csi::VolumeCapability {
-    let mount = |fs_type| AccessType::Mount(MountVolume { fs_type, mount_flags, ..Default::default() });
+    let mount = |fs_type| WireAccessType::Mount(MountVolume { fs_type, mount_flags, ..Default::default() });
     csi::VolumeCapability {
-        access_type: Some(filesystem.map_or(AccessType::Block(BlockVolume {}), mount)),
+        access_type: Some(filesystem.map_or(WireAccessType::Block(BlockVolume {}), mount)),
         access_mode: Some(AccessMode { mode: Mode::SingleNodeMultiWriter.into() }),
     }
 }

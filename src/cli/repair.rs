@@ -9,7 +9,7 @@ use super::{
     client::{Client, Refused, answer},
     output::Report,
 };
-use crate::{proto::berth, volume::Sort};
+use crate::{proto::berth, volume::IdType};
 
 /// An orchestrator keeps trying to stage a damaged volume, and holds its lock meanwhile.
 async fn when_free(attempt: impl AsyncFn() -> Result<berth::FilesystemReport, Refused>) -> Outcome<Report> {
@@ -22,11 +22,11 @@ async fn when_free(attempt: impl AsyncFn() -> Result<berth::FilesystemReport, Re
 }
 
 pub async fn check(client: &Client, volume: &str) -> Outcome<Report> {
-    let request = berth::GetVolumeRequest { volume: client.id(Sort::Volume, volume).await?.into() };
+    let request = berth::GetVolumeRequest { volume: client.id(IdType::Volume, volume).await?.into() };
     when_free(async || answer(client.admin().check_volume(request.clone()).await)).await
 }
 
 pub async fn repair(client: &Client, volume: &str, without_snapshot: bool) -> Outcome<Report> {
-    let request = berth::RepairRequest { volume: client.id(Sort::Volume, volume).await?.into(), without_snapshot };
+    let request = berth::RepairRequest { volume: client.id(IdType::Volume, volume).await?.into(), without_snapshot };
     when_free(async || answer(client.admin().repair_volume(request.clone()).await)).await
 }

@@ -10,11 +10,11 @@ use super::{
     server::{self, ServerArgs},
 };
 use crate::{
-    cluster::{Address, Credentials, Identity, Listener, Transfers},
-    csi::{Calls, Local, NodeMetrics},
+    cluster::{Address, Credentials, Identity, Listener},
     linux::{CgroupName, command},
     node::{Node, NodeConfig},
     pool::{Backend, Config, PoolSpec, read_config},
+    rpc::{Calls, Local, NodeMetrics, Transfers},
     volume::{Bytes, Filesystem, NodeId, PoolName, Quoted, parse_duration, parse_quantity, warnings},
 };
 

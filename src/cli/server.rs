@@ -12,7 +12,7 @@ use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::Sub
 use super::{DEFAULT_ENDPOINT, Outcome, metrics};
 use crate::{
     cluster::Address,
-    csi::{Calls, DriverName, Endpoint},
+    rpc::{Calls, DriverName, Endpoint},
 };
 
 /// The async threads only pass messages, so a machine with many cores needs no more.

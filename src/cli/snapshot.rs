@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     proto::{berth, csi},
-    volume::Sort,
+    volume::IdType,
 };
 
 #[derive(Subcommand)]
@@ -42,22 +42,22 @@ pub struct Which {
 pub async fn run(client: &Client, command: SnapshotCommand) -> Outcome<Report> {
     let snapshot = match command {
         SnapshotCommand::Create { name, volume } => {
-            let source_volume_id = client.id(Sort::Volume, &volume).await?.into();
+            let source_volume_id = client.id(IdType::Volume, &volume).await?.into();
             let request = csi::CreateSnapshotRequest { name, source_volume_id, ..Default::default() };
             answer(client.controller().create_snapshot(request).await)?.snapshot.unwrap_or_default().snapshot_id
         }
         SnapshotCommand::List { volume } => {
             let source = match volume {
-                Some(volume) => client.id(Sort::Volume, &volume).await?.into(),
+                Some(volume) => client.id(IdType::Volume, &volume).await?.into(),
                 None => String::new(),
             };
             return Ok(Report::snapshots(
-                &client.list(Sort::Snapshot, berth::ListVolumesRequest { source, ..Default::default() }).await?,
+                &client.list(IdType::Snapshot, berth::ListVolumesRequest { source, ..Default::default() }).await?,
             ));
         }
         SnapshotCommand::Get(which) => which.snapshot,
         SnapshotCommand::Delete(which) => {
-            let snapshot = client.detail_of(Sort::Snapshot, &which.snapshot).await?.volume.unwrap_or_default();
+            let snapshot = client.detail_of(IdType::Snapshot, &which.snapshot).await?.volume.unwrap_or_default();
             answer(
                 client
                     .controller()
@@ -67,5 +67,5 @@ pub async fn run(client: &Client, command: SnapshotCommand) -> Outcome<Report> {
             return Ok(Report::deleted(&snapshot));
         }
     };
-    Ok(Report::snapshot(&client.detail_of(Sort::Snapshot, &snapshot).await?))
+    Ok(Report::snapshot(&client.detail_of(IdType::Snapshot, &snapshot).await?))
 }

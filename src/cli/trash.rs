@@ -11,7 +11,7 @@ use super::{
 use crate::{
     kubernetes::{GENERATION, OWNER},
     proto::berth,
-    volume::{Bytes, Sort, TOPOLOGY_KEY, VolumeId},
+    volume::{Bytes, IdType, TOPOLOGY_KEY, VolumeId},
 };
 
 #[derive(Args)]
@@ -41,7 +41,7 @@ fn claim(text: &str) -> Outcome<String> {
 }
 
 async fn find(client: &Client, which: &str) -> Outcome<berth::Volume> {
-    let mut found = client.list(Sort::Trash, Default::default()).await?;
+    let mut found = client.list(IdType::Trash, Default::default()).await?;
     found.retain(|kept| {
         kept.id == which || kept.name == which || kept.deleted.as_ref().is_some_and(|it| it.was == which)
     });
@@ -64,8 +64,8 @@ pub async fn undelete(client: &Client, args: UndeleteArgs) -> Outcome<Report> {
     let request = berth::UndeleteRequest { id: kept.id, new_name: args.new_name.clone().unwrap_or_default() };
     let volume = answer(client.admin().undelete(request).await)?;
     let id: VolumeId = volume.id.parse()?;
-    if id.sort() == Sort::Snapshot {
-        return Ok(Report::snapshot(&client.detail_of(Sort::Snapshot, &volume.id).await?));
+    if id.id_type() == IdType::Snapshot {
+        return Ok(Report::snapshot(&client.detail_of(IdType::Snapshot, &volume.id).await?));
     }
     Report::undeleted(&volume, persistent_volume(&volume, &driver, &args))
 }

@@ -14,9 +14,11 @@ use super::{
     trash::{self, UndeleteArgs},
 };
 use crate::{
-    csi::{content_source, topology},
     proto::{berth, csi},
-    volume::{Bytes, DEFAULT_SIZE, Map, Quoted, Sort, filesystem_of, parse_quantity, prefixed_filesystem_of, warnings},
+    rpc::{content_source, topology},
+    volume::{
+        Bytes, DEFAULT_SIZE, IdType, Map, Quoted, filesystem_of, parse_quantity, prefixed_filesystem_of, warnings,
+    },
 };
 
 #[derive(Subcommand)]
@@ -146,7 +148,7 @@ pub async fn run(client: &Client, command: VolumeCommand) -> Outcome<Report> {
     let id = match command {
         VolumeCommand::List { deleted, node } => {
             let request = berth::ListVolumesRequest { node: node.unwrap_or_default(), ..Default::default() };
-            let found = client.list(if deleted { Sort::Trash } else { Sort::Volume }, request).await?;
+            let found = client.list(if deleted { IdType::Trash } else { IdType::Volume }, request).await?;
             return Ok(if deleted { Report::trash(&found) } else { Report::volumes(&found) });
         }
         VolumeCommand::Undelete(args) => return trash::undelete(client, args).await,
@@ -156,7 +158,8 @@ pub async fn run(client: &Client, command: VolumeCommand) -> Outcome<Report> {
             return repair::repair(client, &which.volume, no_snapshot).await;
         }
         VolumeCommand::Move { which, to } => {
-            let request = berth::MoveRequest { volume: client.id(Sort::Volume, &which.volume).await?.into(), node: to };
+            let request =
+                berth::MoveRequest { volume: client.id(IdType::Volume, &which.volume).await?.into(), node: to };
             await_copy(client, &request.volume, async || answer(client.admin().move_volume(request.clone()).await))
                 .await?;
             request.volume
@@ -169,7 +172,7 @@ pub async fn run(client: &Client, command: VolumeCommand) -> Outcome<Report> {
         VolumeCommand::Create(args) => create(client, args).await?,
         VolumeCommand::Get(which) => which.volume,
         VolumeCommand::Modify { which, parameters } => {
-            let id = client.id(Sort::Volume, &which.volume).await?.to_string();
+            let id = client.id(IdType::Volume, &which.volume).await?.to_string();
             let request =
                 csi::ControllerModifyVolumeRequest { volume_id: id.clone(), mutable_parameters: to_map(parameters) };
             answer(client.controller().controller_modify_volume(request).await).map(|_| id)?
@@ -184,10 +187,10 @@ pub async fn run(client: &Client, command: VolumeCommand) -> Outcome<Report> {
 }
 
 async fn create(client: &Client, args: CreateArgs) -> Outcome<String> {
-    let named = args.from_snapshot.map(|it| (Sort::Snapshot, it)).or(args.from_volume.map(|it| (Sort::Volume, it)));
+    let named = args.from_snapshot.map(|it| (IdType::Snapshot, it)).or(args.from_volume.map(|it| (IdType::Volume, it)));
     let (mut source, mut is_block) = (None, args.block);
-    if let Some((sort, which)) = named {
-        let found = client.detail_of(sort, &which).await?.volume.unwrap_or_default();
+    if let Some((id_type, which)) = named {
+        let found = client.detail_of(id_type, &which).await?.volume.unwrap_or_default();
         is_block |= args.fs.is_none() && found.kind == "block";
         source = Some(content_source(found.id.parse()?));
     }

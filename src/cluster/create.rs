@@ -15,7 +15,7 @@ use crate::{
         berth::{self, agent_client::AgentClient, hold_name_response::Attempt},
         csi,
     },
-    volume::{Bytes, CreateRequest, Digest, Location, Sort, VolumeName},
+    volume::{Bytes, CreateRequest, Digest, IdType, Location, VolumeName},
 };
 
 /// An arbiter that has frozen, and is not yet known to be down, costs one call this much.
@@ -105,7 +105,7 @@ impl Cluster {
     pub fn cut_off_on(&self, name: &VolumeName) -> Option<Location> {
         let in_doubt = self.attempts.in_doubt.lock().get(name).map(|(node, _)| node.clone());
         let directory = self.directory();
-        let node = match directory.named(Sort::Volume, name).and_then(|id| directory.volume(id)) {
+        let node = match directory.named(IdType::Volume, name).and_then(|id| directory.volume(id)) {
             Some((node, volume)) => (volume.copying.is_some() && !volume.is_arriving()).then(|| node.clone()),
             None => in_doubt,
         };
@@ -115,14 +115,14 @@ impl Cluster {
     /// Lets the name be made elsewhere. Should `node` return with it, that is a clash.
     pub fn abandon(&self, name: &VolumeName, node: &Location) {
         self.attempts.in_doubt.lock().retain(|other, (asked, _)| other != name || asked != node);
-        let known = self.directory().named(Sort::Volume, name);
+        let known = self.directory().named(IdType::Volume, name);
         known.into_iter().for_each(|id| self.write_off(id, node));
     }
 
     /// The node that has the name, by its inventory or after a call of ours that was lost.
     async fn holder(&self, request: &CreateRequest) -> Result<Option<Link>, RouteError> {
         let name = &request.name;
-        let known = self.directory().named(Sort::Volume, name);
+        let known = self.directory().named(IdType::Volume, name);
         if let Some(id) = known {
             return self.route(id).map(Some);
         }

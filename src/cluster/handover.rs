@@ -8,10 +8,10 @@ use crate::{
         berth::{self, custodian_client::CustodianClient},
         csi::{self, controller_client::ControllerClient},
     },
-    volume::{Sort, Title, VolumeId},
+    volume::{IdType, Owner, VolumeId},
 };
 
-fn order(id: VolumeId, title: &Title) -> berth::Order {
+fn order(id: VolumeId, title: &Owner) -> berth::Order {
     berth::Order { volume: id.into(), title: Some(title.into()), ..Default::default() }
 }
 
@@ -22,7 +22,7 @@ impl Link {
 
     pub async fn delete(&self, id: VolumeId) -> Result<(), RouteError> {
         let mut controller = ControllerClient::new(self.channel());
-        if id.sort() == Sort::Snapshot {
+        if id.id_type() == IdType::Snapshot {
             return self
                 .change(controller.delete_snapshot(csi::DeleteSnapshotRequest { snapshot_id: id.into() }))
                 .await
@@ -35,7 +35,7 @@ impl Link {
         self.ask(self.custodian().get_holding(berth::GetVolumeRequest { volume: id.into() })).await
     }
 
-    pub async fn release(&self, id: VolumeId, owner: &Title) -> Result<berth::Handover, RouteError> {
+    pub async fn release(&self, id: VolumeId, owner: &Owner) -> Result<berth::Handover, RouteError> {
         let mut handover = self.ask(self.custodian().release(order(id, owner))).await?;
         handover.ticket.get_or_insert_default().address = self.address.to_string();
         Ok(handover)
@@ -45,15 +45,15 @@ impl Link {
         self.change(self.custodian().adopt(handover)).await.map(drop)
     }
 
-    pub async fn seal(&self, id: VolumeId, version: u64, to: &Title) -> Result<(), RouteError> {
+    pub async fn seal(&self, id: VolumeId, version: u64, to: &Owner) -> Result<(), RouteError> {
         self.change(self.custodian().seal(berth::Order { version, ..order(id, to) })).await.map(drop)
     }
 
-    pub async fn confirm(&self, id: VolumeId, owner: &Title) -> Result<(), RouteError> {
+    pub async fn confirm(&self, id: VolumeId, owner: &Owner) -> Result<(), RouteError> {
         self.change(self.custodian().confirm(order(id, owner))).await.map(drop)
     }
 
-    pub async fn retire(&self, id: VolumeId, owner: &Title, deleted: bool) -> Result<(), RouteError> {
+    pub async fn retire(&self, id: VolumeId, owner: &Owner, deleted: bool) -> Result<(), RouteError> {
         self.change(self.custodian().retire(berth::Order { deleted, ..order(id, owner) })).await.map(drop)
     }
 }

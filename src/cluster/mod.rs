@@ -13,26 +13,24 @@ mod peers;
 mod placement;
 mod reports;
 mod tls;
-mod transfer;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 pub use address::Address;
 pub use certificates::{self_signed, write_certificates};
 pub use directory::{Conflict, Directory};
-pub use link::{Failure, Link, root_cause};
+pub use link::{Failure, Link, bulk_runtime, connect_for_bulk, root_cause};
 pub use listener::Listener;
 pub use name_holds::NameHolds;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 pub use tls::{Credentials, Identity};
 use tokio::{sync::mpsc, task::JoinSet, time::timeout};
 use tonic::{Code, Status};
-pub use transfer::Transfers;
 
 use crate::{
     node::Locks,
     proto::berth,
-    volume::{Bytes, Location, PoolName, Provisioning, Segment, Sort, Unmet, VolumeId, VolumeName},
+    volume::{Bytes, IdType, Location, PoolName, Provisioning, Segment, Unmet, VolumeId, VolumeName},
 };
 
 /// For a node with a hung disk, which still answers pings.
@@ -56,7 +54,7 @@ pub enum RouteError {
     #[error(transparent)]
     Conflict(Conflict),
     #[error("there is no such {0}")]
-    NotFound(Sort),
+    NotFound(IdType),
     #[error("run this against the controller of a Kubernetes cluster")]
     OnlyWithKubernetes,
 }
@@ -134,11 +132,11 @@ impl Cluster {
     }
 
     /// `NotFound` only when every pool of every node has been read.
-    pub fn resolve(&self, sort: Sort, name: &VolumeName) -> Result<VolumeId, RouteError> {
-        let found = self.directory().named(sort, name);
+    pub fn resolve(&self, id_type: IdType, name: &VolumeName) -> Result<VolumeId, RouteError> {
+        let found = self.directory().named(id_type, name);
         found.ok_or_else(|| match self.pools().into_iter().find(|pool| !pool.problem.is_empty()) {
             Some(pool) => RouteError::Unheard(format!("all pools; on {}, {}", pool.node, pool.problem)),
-            None => RouteError::NotFound(sort),
+            None => RouteError::NotFound(id_type),
         })
     }
 

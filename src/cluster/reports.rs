@@ -2,12 +2,12 @@
 
 use crate::{
     proto::{berth, csi::VolumeHealthErrorType},
-    volume::{Ailment, Generation, KernelVersion, Location, Needs, SectorSize, Title, Unmet},
+    volume::{Generation, KernelVersion, Location, Needs, Owner, Reason, SectorSize, Unmet},
 };
 
-impl From<Ailment> for berth::Ailment {
-    fn from(ailment: Ailment) -> Self {
-        use Ailment::*;
+impl From<Reason> for berth::Ailment {
+    fn from(ailment: Reason) -> Self {
+        use Reason::*;
         let status = match ailment {
             DataTruncated => VolumeHealthErrorType::DataLoss,
             NodeUnreachable | PoolUnavailable | RecordDamaged | DataUnreachable | CopyStopped | Sealed
@@ -45,13 +45,13 @@ impl berth::Volume {
     }
 }
 
-impl From<&Title> for berth::Title {
-    fn from(title: &Title) -> Self {
+impl From<&Owner> for berth::Title {
+    fn from(title: &Owner) -> Self {
         Self { node: title.node.to_string(), generation: title.generation.0 }
     }
 }
 
-impl From<berth::Title> for Title {
+impl From<berth::Title> for Owner {
     fn from(title: berth::Title) -> Self {
         Self { node: Location::of(&title.node), generation: Generation(title.generation) }
     }

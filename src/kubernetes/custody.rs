@@ -8,7 +8,7 @@ use super::{ApiError, Kubernetes, events::Tone, objects::Pv};
 use crate::{
     cluster::{Link, RouteError},
     proto::berth,
-    volume::{Location, Title, VolumeId},
+    volume::{Location, Owner, VolumeId},
 };
 
 /// Each round ends with one step taken, and no state is this many steps from rest.
@@ -16,7 +16,7 @@ const MOST_ROUNDS: usize = 12;
 const ARRIVAL_MEMORY: Duration = Duration::from_secs(600);
 
 #[derive(Debug, thiserror::Error)]
-pub enum CustodyError {
+pub enum OwnershipError {
     #[error(transparent)]
     Route(#[from] RouteError),
     #[error(transparent)]
@@ -47,34 +47,34 @@ pub enum CustodyError {
 
 pub struct Standing {
     pub pv: Pv,
-    pub title: Title,
+    pub title: Owner,
     /// The link to the owner and its copy, which is at rest, or why it cannot be asked.
     pub owner: Result<(Link, berth::Volume), RouteError>,
 }
 
 impl Standing {
-    pub fn reached(self) -> Result<(Link, berth::Volume), CustodyError> {
-        self.owner.map_err(|why| CustodyError::OwnerAway { node: self.title.node, why })
+    pub fn reached(self) -> Result<(Link, berth::Volume), OwnershipError> {
+        self.owner.map_err(|why| OwnershipError::OwnerAway { node: self.title.node, why })
     }
 }
 
 impl Kubernetes {
-    pub(super) async fn settle(&self, id: VolumeId) -> Result<Standing, CustodyError> {
+    pub(super) async fn settle(&self, id: VolumeId) -> Result<Standing, OwnershipError> {
         for _ in 0..MOST_ROUNDS {
-            let pv = self.deed(id).await?.ok_or(CustodyError::NoPersistentVolume)?;
+            let pv = self.deed(id).await?.ok_or(OwnershipError::NoPersistentVolume)?;
             match self.step(id, pv).await {
                 Ok(Some(standing)) => return Ok(standing),
-                Ok(None) | Err(CustodyError::Contended) => {}
+                Ok(None) | Err(OwnershipError::Contended) => {}
                 Err(error) => return Err(error),
             }
         }
-        Err(CustodyError::Contended)
+        Err(OwnershipError::Contended)
     }
 
     /// `None` after a change.
-    async fn step(&self, id: VolumeId, pv: Pv) -> Result<Option<Standing>, CustodyError> {
+    async fn step(&self, id: VolumeId, pv: Pv) -> Result<Option<Standing>, OwnershipError> {
         if pv.is_deleted {
-            return Err(CustodyError::Deleted);
+            return Err(OwnershipError::Deleted);
         }
         let title = self.likely_title(&pv).ok_or_else(|| RouteError::Unheard("the volume's node".into()))?;
         if pv.title.as_ref() != Some(&title) {
@@ -92,7 +92,7 @@ impl Kubernetes {
             copy.copying.is_none() && (!copy.is_arriving() || copy.generation() == title.generation)
         };
         let Some(copy) = copy.filter(is_its) else {
-            let onward = gone.map(Title::from).filter(|gone| gone.generation > title.generation);
+            let onward = gone.map(Owner::from).filter(|gone| gone.generation > title.generation);
             return match onward.or_else(|| self.heir(id, &title)) {
                 Some(next) => self.entitle(&pv, &next).await.map(|()| None),
                 // It may have moved while this was looked up.
@@ -100,15 +100,15 @@ impl Kubernetes {
                 None if let Some(conflict) = self.cluster.directory().conflict(id) => {
                     Err(RouteError::Conflict(conflict).into())
                 }
-                None if self.cluster.has_heard_all() => Err(CustodyError::Missing(title.node)),
+                None if self.cluster.has_heard_all() => Err(OwnershipError::Missing(title.node)),
                 None => Err(RouteError::Unheard("every node, and the volume's owner lacks it".into()).into()),
             };
         };
 
-        let custody = copy.custody.clone().ok_or(CustodyError::Pinned)?;
-        let leaving = custody.leaving.map(Title::from).filter(|to| to.generation >= title.generation);
+        let custody = copy.custody.clone().ok_or(OwnershipError::Pinned)?;
+        let leaving = custody.leaving.map(Owner::from).filter(|to| to.generation >= title.generation);
         if copy.generation() > title.generation {
-            self.entitle(&pv, &Title { generation: copy.generation(), ..title }).await?;
+            self.entitle(&pv, &Owner { generation: copy.generation(), ..title }).await?;
         } else if custody.arriving {
             // The old copy goes first, so that it cannot be taken for the volume once the new one is in use.
             self.retire_others(id, &title, false).await;
@@ -118,7 +118,7 @@ impl Kubernetes {
             let next = if self.has_taken_over(id, &to).await? {
                 to
             } else {
-                Title { generation: to.generation.next(), ..title }
+                Owner { generation: to.generation.next(), ..title }
             };
             self.entitle(&pv, &next).await?;
         } else if copy.generation() < title.generation {
@@ -132,7 +132,7 @@ impl Kubernetes {
     }
 
     /// Who has all the data of an owner that is out of reach.
-    async fn successor(&self, id: VolumeId, title: &Title) -> Option<Title> {
+    async fn successor(&self, id: VolumeId, title: &Owner) -> Option<Owner> {
         let last_report = self
             .cluster
             .directory()
@@ -143,7 +143,7 @@ impl Kubernetes {
         // Only a higher generation on the PersistentVolume can have undone a seal.
         match last_report
             .and_then(|custody| custody.leaving)
-            .map(Title::from)
+            .map(Owner::from)
             .filter(|to| to.generation > title.generation)
         {
             Some(to) => self.has_taken_over(id, &to).await.ok()?.then_some(to),
@@ -152,7 +152,7 @@ impl Kubernetes {
     }
 
     /// Another node that has this very generation has been given the owner's disk.
-    fn heir(&self, id: VolumeId, title: &Title) -> Option<Title> {
+    fn heir(&self, id: VolumeId, title: &Owner) -> Option<Owner> {
         let directory = self.cluster.directory();
         let is_heir = |(node, copy): &&(Location, berth::Volume)| {
             *node != title.node
@@ -164,11 +164,11 @@ impl Kubernetes {
             .copies(id)
             .iter()
             .find(is_heir)
-            .map(|(node, _)| Title { node: node.clone(), generation: title.generation })
+            .map(|(node, _)| Owner { node: node.clone(), generation: title.generation })
     }
 
     /// Whether the node that a copy was sealed for has all of it, or has had.
-    async fn has_taken_over(&self, id: VolumeId, to: &Title) -> Result<bool, CustodyError> {
+    async fn has_taken_over(&self, id: VolumeId, to: &Owner) -> Result<bool, OwnershipError> {
         let link = self.cluster.directory().link(&to.node);
         if link.is_err() && self.is_lost(to.node.digest()).await? {
             return Ok(false);
@@ -185,7 +185,7 @@ impl Kubernetes {
         Ok(copy.is_some_and(has) || gone.is_some_and(|gone| gone.generation > to.generation.0))
     }
 
-    async fn announce_arrival(&self, id: VolumeId, pv: &Pv, title: &Title, has_data: bool) {
+    async fn announce_arrival(&self, id: VolumeId, pv: &Pv, title: &Owner, has_data: bool) {
         // Several callers can settle one arrival at once.
         if !self.is_news(format!("arrived {id} {}", title.generation), ARRIVAL_MEMORY) {
             return;
@@ -200,7 +200,7 @@ impl Kubernetes {
     }
 
     /// What is out of reach or in use is left for later.
-    pub(super) async fn retire_others(&self, id: VolumeId, owner: &Title, deleted: bool) {
+    pub(super) async fn retire_others(&self, id: VolumeId, owner: &Owner, deleted: bool) {
         let links: Vec<_> = {
             let directory = self.cluster.directory();
             let is_older = |copy: &berth::Volume| {
@@ -220,10 +220,10 @@ impl Kubernetes {
     }
 
     /// The node that calls for a volume or snapshot go to.
-    pub async fn locate(&self, id: VolumeId) -> Result<Link, CustodyError> {
+    pub async fn locate(&self, id: VolumeId) -> Result<Link, OwnershipError> {
         if self.is_known_to_move(id) {
             match self.settle(id).await {
-                Err(CustodyError::NoPersistentVolume) => {}
+                Err(OwnershipError::NoPersistentVolume) => {}
                 other => return Ok(other?.reached()?.0),
             }
         }

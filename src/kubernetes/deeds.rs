@@ -7,14 +7,14 @@ use kube::{Api, api::Patch};
 use serde_json::{Value, json};
 
 use super::{
-    ApiError, CustodyError, Kubernetes, api,
+    ApiError, Kubernetes, OwnershipError, api,
     cache::Slim,
     objects::{DELETED, GENERATION, OWNER, Pv, Workload},
 };
 use crate::{
     cluster::{Conflict, RouteError},
     proto::berth,
-    volume::{Failover, Location, Title, VolumeId},
+    volume::{Failover, Location, Owner, VolumeId},
 };
 
 /// Should several name one volume, all controllers must choose the same.
@@ -61,7 +61,7 @@ impl Kubernetes {
     }
 
     /// The best guess at the owner that memory allows.
-    pub(super) fn likely_title(&self, pv: &Pv) -> Option<Title> {
+    pub(super) fn likely_title(&self, pv: &Pv) -> Option<Owner> {
         let id = pv.id?;
         match (pv.implied_title(), self.reported_title(id)) {
             (Some(written), Some(reported)) if !self.outdates(id, &reported, &written) => Some(written),
@@ -73,7 +73,7 @@ impl Kubernetes {
     /// Whether a report shows that the PersistentVolume is behind, as after a restore of etcd.
     ///
     /// Not while another node has a copy that it never gave up. Only a failover gets past one, and makes a new volume.
-    fn outdates(&self, id: VolumeId, reported: &Title, written: &Title) -> bool {
+    fn outdates(&self, id: VolumeId, reported: &Owner, written: &Owner) -> bool {
         if reported.generation <= written.generation {
             return false;
         } else if reported.node == written.node || self.recorded.lock().get(&id) == Some(reported) {
@@ -118,11 +118,11 @@ impl Kubernetes {
     }
 
     /// The highest generation that any node has reported as its own.
-    pub(super) fn reported_title(&self, id: VolumeId) -> Option<Title> {
+    pub(super) fn reported_title(&self, id: VolumeId) -> Option<Owner> {
         let directory = self.cluster.directory();
         let own = directory.copies(id).iter().filter(|(_, copy)| !copy.is_arriving());
         let (node, volume) = own.rev().max_by_key(|(_, copy)| copy.generation())?;
-        Some(Title { node: node.clone(), generation: volume.generation() })
+        Some(Owner { node: node.clone(), generation: volume.generation() })
     }
 
     pub(super) async fn read_pv(&self, name: &str) -> Result<Option<Pv>, ApiError> {
@@ -144,22 +144,22 @@ impl Kubernetes {
     }
 
     /// Fails if anyone has changed the object since it was read.
-    async fn annotate(&self, pv: &Pv, annotations: Value) -> Result<(), CustodyError> {
+    async fn annotate(&self, pv: &Pv, annotations: Value) -> Result<(), OwnershipError> {
         let patch = Patch::Merge(json!({"metadata": {"resourceVersion": pv.version, "annotations": annotations}}));
         match api::ask(self.persistent_volumes().patch(&pv.name, &Default::default(), &patch)).await {
-            Err(error) if error.has_code(409) || error.has_code(404) => Err(CustodyError::Contended),
+            Err(error) if error.has_code(409) || error.has_code(404) => Err(OwnershipError::Contended),
             other => Ok(other.map(drop)?),
         }
     }
 
-    pub(super) async fn entitle(&self, pv: &Pv, title: &Title) -> Result<(), CustodyError> {
+    pub(super) async fn entitle(&self, pv: &Pv, title: &Owner) -> Result<(), OwnershipError> {
         self.annotate(pv, json!({OWNER: title.node, GENERATION: title.generation.to_string()})).await?;
         self.recorded.lock().extend(pv.id.map(|id| (id, title.clone())));
         tracing::info!(pv = pv.name, owner = %title.node, generation = %title.generation, "recorded the owner");
         Ok(())
     }
 
-    pub(super) async fn mark_deleted(&self, pv: &Pv) -> Result<(), CustodyError> {
+    pub(super) async fn mark_deleted(&self, pv: &Pv) -> Result<(), OwnershipError> {
         pv.id.inspect(|id| _ = self.recorded.lock().remove(id));
         self.annotate(pv, json!({DELETED: "true"})).await
     }

@@ -1,33 +1,33 @@
 //! Deletes a volume wherever it has moved to, or writes it off if its node is confirmed lost.
 
-use super::{CustodyError, Kubernetes, custody::Standing};
+use super::{Kubernetes, OwnershipError, custody::Standing};
 use crate::{
     cluster::RouteError,
-    volume::{Generation, Title, VolumeId, VolumeName},
+    volume::{Generation, Owner, VolumeId, VolumeName},
 };
 
 impl Kubernetes {
-    pub async fn delete(&self, id: VolumeId) -> Result<(), CustodyError> {
+    pub async fn delete(&self, id: VolumeId) -> Result<(), OwnershipError> {
         let standing =
-            if self.is_known_to_move(id) { self.settle(id).await } else { Err(CustodyError::NoPersistentVolume) };
+            if self.is_known_to_move(id) { self.settle(id).await } else { Err(OwnershipError::NoPersistentVolume) };
         let Standing { pv, title, owner } = match standing {
-            Err(CustodyError::NoPersistentVolume) => return self.delete_where_reported(id).await,
-            Err(CustodyError::Deleted) => return Ok(()),
+            Err(OwnershipError::NoPersistentVolume) => return self.delete_where_reported(id).await,
+            Err(OwnershipError::Deleted) => return Ok(()),
             // An earlier try got as far as the owner.
-            Err(CustodyError::Missing(_)) => return self.finish_delete(id).await,
+            Err(OwnershipError::Missing(_)) => return self.finish_delete(id).await,
             other => other?,
         };
         match owner {
             Ok((link, _)) => link.delete(id).await?,
             Err(_) if self.is_lost(title.node.digest()).await? => self.cluster.write_off(id, &title.node),
-            Err(why) => return Err(CustodyError::OwnerAway { node: title.node, why }),
+            Err(why) => return Err(OwnershipError::OwnerAway { node: title.node, why }),
         }
         self.retire_others(id, &title, true).await;
         self.mark_deleted(&pv).await
     }
 
     /// Frees a name whose create was cut off by the loss of its node.
-    pub async fn write_off_unfinished(&self, name: &VolumeName) -> Result<(), CustodyError> {
+    pub async fn write_off_unfinished(&self, name: &VolumeName) -> Result<(), OwnershipError> {
         if let Some(node) = self.cluster.cut_off_on(name)
             && self.is_lost(node.digest()).await?
         {
@@ -36,7 +36,7 @@ impl Kubernetes {
         Ok(())
     }
 
-    async fn finish_delete(&self, id: VolumeId) -> Result<(), CustodyError> {
+    async fn finish_delete(&self, id: VolumeId) -> Result<(), OwnershipError> {
         let Some((title, pv)) = self.deed(id).await?.and_then(|pv| Some((pv.implied_title()?, pv))) else {
             return Ok(());
         };
@@ -44,19 +44,19 @@ impl Kubernetes {
         self.mark_deleted(&pv).await
     }
 
-    async fn delete_where_reported(&self, id: VolumeId) -> Result<(), CustodyError> {
+    async fn delete_where_reported(&self, id: VolumeId) -> Result<(), OwnershipError> {
         let title = self
             .cluster
             .directory()
             .volume(id)
             .filter(|(_, copy)| !copy.is_arriving())
-            .map(|(node, copy)| Title { node: node.clone(), generation: copy.generation() });
+            .map(|(node, copy)| Owner { node: node.clone(), generation: copy.generation() });
         let is_in_limbo = self.cluster.directory().volume(id).is_some_and(|(_, copy)| copy.is_changing_hands());
         let node = title.as_ref().map_or(id.node_digest(), |title| title.node.digest());
         match self.cluster.route(id) {
             // With no PersistentVolume, nothing else would ever end its move.
             Ok(link) if is_in_limbo => {
-                link.retire(id, &Title { node: link.node.clone(), generation: Generation(u64::MAX) }, true).await?;
+                link.retire(id, &Owner { node: link.node.clone(), generation: Generation(u64::MAX) }, true).await?;
             }
             Ok(link) => link.delete(id).await?,
             Err(conflict @ RouteError::Conflict(_)) => return Err(conflict.into()),

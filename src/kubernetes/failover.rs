@@ -8,7 +8,7 @@ use kube::{
 };
 
 use super::{
-    CustodyError, Kubernetes, api,
+    Kubernetes, OwnershipError, api,
     custody::Standing,
     events::Tone,
     objects::{Host, Pv},
@@ -19,16 +19,23 @@ use crate::{
         berth,
         csi::{
             self,
-            volume_capability::{AccessMode, AccessType, BlockVolume, MountVolume, access_mode::Mode},
+            volume_capability::{
+                AccessMode, AccessType as WireAccessType, BlockVolume, MountVolume, access_mode::Mode,
+            },
         },
     },
-    volume::{CLUSTER_KEY, Failover, Kind, Map, TOPOLOGY_KEY, Title, VolumeId},
+    volume::{AccessType, CLUSTER_KEY, Failover, Map, Owner, TOPOLOGY_KEY, VolumeId},
 };
 
 const REMINDER_PAUSE: Duration = Duration::from_secs(300);
 
 impl Kubernetes {
-    pub(super) async fn fail_over(&self, id: VolumeId, standing: Standing, target: &Link) -> Result<(), CustodyError> {
+    pub(super) async fn fail_over(
+        &self,
+        id: VolumeId,
+        standing: Standing,
+        target: &Link,
+    ) -> Result<(), OwnershipError> {
         if !self.is_lost(standing.title.node.digest()).await? {
             return standing.reached().map(drop);
         }
@@ -39,7 +46,7 @@ impl Kubernetes {
         let context =
             known.as_ref().and_then(|known| known.custody.as_ref()).map_or(&pv.context, |custody| &custody.context);
         if context.get("failover").map(String::as_str) != Some(Failover::Availability.name()) {
-            let error = CustodyError::OwnerLost(title.node);
+            let error = OwnershipError::OwnerLost(title.node);
             if self.is_news(format!("lost {id}"), REMINDER_PAUSE) {
                 self.tell(
                     pv.claim.as_ref(),
@@ -51,7 +58,7 @@ impl Kubernetes {
             }
             return Err(error);
         } else if pv.is_released {
-            return Err(CustodyError::Unreplaceable("its claim has been deleted"));
+            return Err(OwnershipError::Unreplaceable("its claim has been deleted"));
         }
         // After a restore of etcd, the real owner may be a node that has not been heard.
         let is_unheard = |host: &Host| {
@@ -68,7 +75,7 @@ impl Kubernetes {
             None => request.mutable_parameters = self.attributes_of(&pv).await?,
         }
         // Above the generation of any move that the lost node had begun.
-        let next = Title { node: target.node.clone(), generation: title.generation.next().next() };
+        let next = Owner { node: target.node.clone(), generation: title.generation.next().next() };
         let origin = pv.context.get("origin").map_or_else(|| title.node.to_string(), Clone::clone);
         request.parameters.extend(self.identity().map(|identity| (CLUSTER_KEY.into(), identity.into())));
         let claim = pv.claim.clone().unwrap_or_default();
@@ -83,7 +90,7 @@ impl Kubernetes {
     }
 
     /// The parameters of the volume's VolumeAttributesClass.
-    async fn attributes_of(&self, pv: &Pv) -> Result<Map, CustodyError> {
+    async fn attributes_of(&self, pv: &Pv) -> Result<Map, OwnershipError> {
         let Some(name) = &pv.attributes_class else { return Ok(Map::new()) };
         for version in ["v1", "v1beta1"] {
             let kind =
@@ -97,11 +104,14 @@ impl Kubernetes {
     }
 }
 
-fn replacement(mut context: Map, pv: &Pv) -> Result<csi::CreateVolumeRequest, CustodyError> {
-    let lacking = || CustodyError::Unreplaceable("its PersistentVolume lacks the volumeAttributes that Berth gave it");
+fn replacement(mut context: Map, pv: &Pv) -> Result<csi::CreateVolumeRequest, OwnershipError> {
+    let lacking =
+        || OwnershipError::Unreplaceable("its PersistentVolume lacks the volumeAttributes that Berth gave it");
     let access_type = match context.remove("kind").and_then(|kind| kind.parse().ok()).ok_or_else(lacking)? {
-        Kind::Block => AccessType::Block(BlockVolume {}),
-        Kind::Mount(kind) => AccessType::Mount(MountVolume { fs_type: kind.to_string(), ..Default::default() }),
+        AccessType::Block => WireAccessType::Block(BlockVolume {}),
+        AccessType::Mount(kind) => {
+            WireAccessType::Mount(MountVolume { fs_type: kind.to_string(), ..Default::default() })
+        }
     };
     let name = context.remove("name").ok_or_else(lacking)?;
     // The provisioner adds a key of its own.

@@ -28,7 +28,7 @@ use std::{
 
 pub use api::{ApiError, connect};
 use cache::Cache;
-pub use custody::CustodyError;
+pub use custody::OwnershipError;
 pub use discovery::{ServiceName, discover};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{Api, Client};
@@ -43,7 +43,7 @@ pub use webhook::Webhook;
 use crate::{
     cluster::Cluster,
     node::{Check, Level},
-    volume::{Title, VolumeId},
+    volume::{Owner, VolumeId},
 };
 
 const IDENTITY_RETRY: Duration = Duration::from_secs(2);
@@ -68,7 +68,7 @@ pub struct Kubernetes {
     pods: Arc<Cache<Workload>>,
     identity: OnceLock<String>,
     /// The owners that this controller has written, which stay true if etcd forgets them.
-    recorded: Mutex<HashMap<VolumeId, Title>>,
+    recorded: Mutex<HashMap<VolumeId, Owner>>,
     suspects: loss::Suspects,
     told: events::Told,
     chores: upkeep::Chores,

@@ -4,11 +4,11 @@ use std::time::{Duration, Instant};
 
 use tonic::Code;
 
-use super::{CustodyError, Kubernetes, custody::Standing, events::Tone, objects::Pv};
+use super::{Kubernetes, OwnershipError, custody::Standing, events::Tone, objects::Pv};
 use crate::{
     cluster::{Link, RouteError},
     proto::berth,
-    volume::{Generation, Location, Title, VolumeId},
+    volume::{Generation, Location, Owner, VolumeId},
 };
 
 /// kubelet backs off after each refusal, so a stage waits for as long as it safely can.
@@ -16,16 +16,16 @@ const STAGE_PATIENCE: Duration = Duration::from_secs(60);
 const RETRY_PAUSE: Duration = Duration::from_millis(300);
 const PROGRESS_PAUSE: Duration = Duration::from_secs(30);
 
-fn is_passing(error: &CustodyError) -> bool {
+fn is_passing(error: &OwnershipError) -> bool {
     match error {
-        CustodyError::Route(RouteError::Verdict(status)) => status.code() == Code::Aborted,
-        other => matches!(other, CustodyError::Contended),
+        OwnershipError::Route(RouteError::Verdict(status)) => status.code() == Code::Aborted,
+        other => matches!(other, OwnershipError::Contended),
     }
 }
 
 impl Kubernetes {
     /// The generation that `node` may stage. `None` if the volume is not one that moves.
-    pub async fn consent(&self, id: VolumeId, node: &Location) -> Result<Option<Generation>, CustodyError> {
+    pub async fn consent(&self, id: VolumeId, node: &Location) -> Result<Option<Generation>, OwnershipError> {
         if !self.is_known_to_move(id) && !self.deed(id).await?.is_some_and(|pv| self.is_unpinned(&pv)) {
             return Ok(None);
         }
@@ -34,23 +34,28 @@ impl Kubernetes {
         Ok(Some(title.generation))
     }
 
-    pub async fn move_unused(&self, id: VolumeId, node: &Location) -> Result<(), CustodyError> {
+    pub async fn move_unused(&self, id: VolumeId, node: &Location) -> Result<(), OwnershipError> {
         if !self.is_known_to_move(id) {
-            return Err(CustodyError::Pinned);
+            return Err(OwnershipError::Pinned);
         }
-        let pv = self.deed(id).await?.ok_or(CustodyError::NoPersistentVolume)?;
+        let pv = self.deed(id).await?.ok_or(OwnershipError::NoPersistentVolume)?;
         if let Some(pod) = self.users_of(&pv).first() {
-            return Err(CustodyError::UsedBy(format!("{}/{}", pod.namespace, pod.name)));
+            return Err(OwnershipError::UsedBy(format!("{}/{}", pod.namespace, pod.name)));
         }
         if !self.can_keep(&pv, node).await? {
-            return Err(CustodyError::Draining(node.clone()));
+            return Err(OwnershipError::Draining(node.clone()));
         }
         // Only a pod's need is reason enough to give data up.
         self.settle(id).await?.reached()?;
         self.bring(id, node, Duration::ZERO).await.map(drop)
     }
 
-    pub(super) async fn bring(&self, id: VolumeId, node: &Location, patience: Duration) -> Result<Title, CustodyError> {
+    pub(super) async fn bring(
+        &self,
+        id: VolumeId,
+        node: &Location,
+        patience: Duration,
+    ) -> Result<Owner, OwnershipError> {
         let start = Instant::now();
         loop {
             let standing = self.settle(id).await?;
@@ -76,7 +81,7 @@ impl Kubernetes {
         owner: &Link,
         copy: &berth::Volume,
         target: &Link,
-    ) -> Result<(), CustodyError> {
+    ) -> Result<(), OwnershipError> {
         let Standing { pv, title, .. } = standing;
         let there =
             target.holding(id).await?.copy.filter(|there| there.is_arriving() && there.generation() > title.generation);
@@ -106,9 +111,9 @@ impl Kubernetes {
         owner: &Link,
         copy: &berth::Volume,
         (node, arrived): (&Location, &berth::Volume),
-    ) -> Result<(), CustodyError> {
+    ) -> Result<(), OwnershipError> {
         let version = |volume: &berth::Volume| volume.custody.as_ref()?.version;
-        let next = Title { node: node.clone(), generation: arrived.generation() };
+        let next = Owner { node: node.clone(), generation: arrived.generation() };
         let is_current = version(arrived) == version(copy) && next.generation == title.generation.next();
         if is_current {
             // Guarded before its cordon is read, so that any drain which that read misses will wait.
@@ -119,21 +124,21 @@ impl Kubernetes {
             // Whoever settles the volume next finds the seal, and swaps the owner.
             Some(version) => match owner.seal(id, version, &next).await {
                 Err(RouteError::Verdict(status)) if status.code() == Code::FailedPrecondition => {
-                    Err(CustodyError::Contended)
+                    Err(OwnershipError::Contended)
                 }
                 other => Ok(other?),
             },
             None => {
-                let kept = Title { node: title.node.clone(), generation: next.generation.next() };
+                let kept = Owner { node: title.node.clone(), generation: next.generation.next() };
                 self.entitle(pv, &kept).await?;
                 self.retire_others(id, &kept, false).await;
-                if is_safe { Ok(()) } else { Err(CustodyError::Draining(node.clone())) }
+                if is_safe { Ok(()) } else { Err(OwnershipError::Draining(node.clone())) }
             }
         }
     }
 
     /// A node that is being drained may be gone in a moment, so it gets a volume only for a pod that stays there.
-    async fn can_keep(&self, pv: &Pv, node: &Location) -> Result<bool, CustodyError> {
+    async fn can_keep(&self, pv: &Pv, node: &Location) -> Result<bool, OwnershipError> {
         let name = self.cached_host(node).map_or_else(|| node.to_string(), |host| host.name.clone());
         let is_wanted = self.users_of(pv).iter().any(|pod| pod.node.as_ref() == Some(&name) && !pod.is_terminating);
         Ok(self.read_host(&name).await?.is_some_and(|host| is_wanted || !host.is_draining()))

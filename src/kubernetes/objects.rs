@@ -11,7 +11,9 @@ use super::{
     affinity,
     cache::{Slim, key},
 };
-use crate::volume::{Bytes, Failover, Generation, Location, Map, Sort, TOPOLOGY_KEY, Title, VolumeId, parse_quantity};
+use crate::volume::{
+    Bytes, Failover, Generation, IdType, Location, Map, Owner, TOPOLOGY_KEY, VolumeId, parse_quantity,
+};
 
 /// On a PersistentVolume.
 pub const OWNER: &str = "berth.csi.local/owner";
@@ -36,7 +38,7 @@ pub struct Pv {
     /// Empty for a pinned volume.
     pub context: Map,
     /// As written on it.
-    pub title: Option<Title>,
+    pub title: Option<Owner>,
     pub is_deleted: bool,
     pub is_released: bool,
     pub size: Bytes,
@@ -54,13 +56,13 @@ impl Slim for Pv {
         let title = annotations
             .get(OWNER)
             .zip(generation)
-            .map(|(node, generation)| Title { node: Location::of(node), generation });
+            .map(|(node, generation)| Owner { node: Location::of(node), generation });
         let (is_deleted, name, version) =
             (annotations.contains_key(DELETED), pv.name_any(), pv.resource_version().unwrap_or_default());
         let spec = pv.spec.unwrap_or_default();
         let csi = spec.csi.unwrap_or_default();
         let context = csi.volume_attributes.unwrap_or_default();
-        let id = VolumeId::parse_as(Sort::Volume, &csi.volume_handle);
+        let id = VolumeId::parse_as(IdType::Volume, &csi.volume_handle);
         let failover = id.and(context.get("failover")).and_then(|mode| mode.parse().ok()).unwrap_or_default();
         Self {
             name,
@@ -92,8 +94,8 @@ impl Slim for Pv {
 
 impl Pv {
     /// A volume that has never changed hands need have none written on it.
-    pub fn implied_title(&self) -> Option<Title> {
-        let first = || Some(Title { node: Location::of(self.context.get("origin")?), generation: Generation::FIRST });
+    pub fn implied_title(&self) -> Option<Owner> {
+        let first = || Some(Owner { node: Location::of(self.context.get("origin")?), generation: Generation::FIRST });
         self.title.clone().or_else(first)
     }
 

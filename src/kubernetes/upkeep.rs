@@ -10,7 +10,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{CustodyError, Kubernetes, events::Tone, objects::Pv};
+use super::{Kubernetes, OwnershipError, events::Tone, objects::Pv};
 use crate::{proto::berth, volume::VolumeId};
 
 const TICK: Duration = Duration::from_secs(1);
@@ -51,7 +51,7 @@ impl Kubernetes {
 
     fn start_chore<F>(self: &Arc<Self>, id: VolumeId, chore: impl FnOnce(Arc<Self>) -> F)
     where
-        F: Future<Output = Result<(), CustodyError>> + Send + 'static,
+        F: Future<Output = Result<(), OwnershipError>> + Send + 'static,
     {
         if self.chores.lock().insert(id) {
             let (kubernetes, chore) = (self.clone(), chore(self.clone()));
@@ -76,7 +76,7 @@ impl Kubernetes {
         })
     }
 
-    async fn tidy(&self, id: VolumeId) -> Result<(), CustodyError> {
+    async fn tidy(&self, id: VolumeId) -> Result<(), OwnershipError> {
         let standing = self.settle(id).await?;
         // An old copy stays as it is until the newer one has been seen.
         let Ok((owner, copy)) = &standing.owner else { return Ok(()) };
@@ -94,7 +94,7 @@ impl Kubernetes {
     }
 
     /// Takes a volume whose pod has no successor off a node that is being drained.
-    async fn evacuate(&self, id: VolumeId, pv: &Pv) -> Result<(), CustodyError> {
+    async fn evacuate(&self, id: VolumeId, pv: &Pv) -> Result<(), OwnershipError> {
         let standing = self.settle(id).await?;
         let Some(wishes) = self
             .cached_host(&standing.title.node)
@@ -113,11 +113,11 @@ impl Kubernetes {
                     pv.claim.as_ref(),
                     Tone::Warning,
                     "DrainWaits",
-                    format!("The drain waits: {}", CustodyError::NoRoom),
+                    format!("The drain waits: {}", OwnershipError::NoRoom),
                 )
                 .await;
             }
-            return Err(CustodyError::NoRoom);
+            return Err(OwnershipError::NoRoom);
         };
         self.bring(id, node, EVACUATION_PATIENCE).await.map(drop)
     }

@@ -18,7 +18,7 @@ use crate::{
         image::{self, Buffer, Image, LARGEST_IO, Sink},
     },
     pool::{Lasting, PoolError},
-    volume::{Bytes, Kind, Volume, VolumeId},
+    volume::{AccessType, Bytes, Volume, VolumeId},
 };
 
 /// A volume that is about to be copied, and who may be writing to it.
@@ -57,7 +57,7 @@ impl Node {
             None => self.possible_writer(&pool, id)?.map(|why| format!("on the node {}, {why}", self.location)),
         };
         let writable_devices: Vec<_> = pool.store.devices(id)?.into_iter().filter(|device| !device.read_only).collect();
-        let mount = staged.filter(|_| volume.kind != Kind::Block);
+        let mount = staged.filter(|_| volume.kind != AccessType::Block);
         // Flushed now, and not by LVM while all other volumes wait for their turn.
         match &mount {
             Some(mount) => freeze::write_back(mount),

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     linux::{SysError, filesystem},
     pool::{Footprint, Hold, Ledger, NoRoom, Pool, PoolSpec},
-    volume::{Bytes, Kind, Needs, Provisioning, Selection, Sort, Unmet, Volume, VolumeId, VolumeName},
+    volume::{AccessType, Bytes, IdType, Needs, Provisioning, Selection, Unmet, Volume, VolumeId, VolumeName},
 };
 
 /// Every change goes through here, and is refused while the pool has a fault.
@@ -79,9 +79,9 @@ impl OpenPool {
     }
 
     /// Each volume that has, or may have, this name, with the time of its creation.
-    pub fn named(&self, sort: Sort, name: &VolumeName) -> Vec<(VolumeId, u64)> {
+    pub fn named(&self, id_type: IdType, name: &VolumeName) -> Vec<(VolumeId, u64)> {
         let entries = self.entries.lock();
-        let candidates = entries.range(VolumeId::range_of(sort, name.digest_as(sort)));
+        let candidates = entries.range(VolumeId::range_of(id_type, name.digest_as(id_type)));
         candidates
             .filter_map(|(id, entry)| match entry {
                 Entry::Sound(volume) => {
@@ -103,8 +103,8 @@ impl OpenPool {
         self.entries.lock().iter().map(|(id, entry)| (*id, entry.clone())).collect()
     }
 
-    pub fn count(&self, sort: Sort) -> usize {
-        self.entries.lock().count(sort)
+    pub fn count(&self, id_type: IdType) -> usize {
+        self.entries.lock().count(id_type)
     }
 
     pub fn changes(&self, since: Option<usize>) -> (usize, Option<BTreeSet<VolumeId>>) {
@@ -161,7 +161,7 @@ impl OpenPool {
 
     /// With what a record of an earlier release leaves out.
     pub fn needs_of(&self, volume: &Volume) -> Needs {
-        let usual = || self.store.sector_sizes().pop().filter(|_| volume.kind == Kind::Block);
+        let usual = || self.store.sector_sizes().pop().filter(|_| volume.kind == AccessType::Block);
         Needs { sector_size: volume.needs.sector_size.or_else(usual), ..volume.needs }
     }
 
@@ -169,7 +169,7 @@ impl OpenPool {
     pub fn admit(&self, copy: Volume) -> Result<Volume, NodeError> {
         let needs = copy.needs.as_kind(copy.kind);
         let supported = match copy.kind {
-            Kind::Mount(kind) if !filesystem::is_supported(kind) => Err(Unmet::Filesystem(kind)),
+            AccessType::Mount(kind) if !filesystem::is_supported(kind) => Err(Unmet::Filesystem(kind)),
             _ => needs.check(Some(&self.store.sector_sizes()), Some(filesystem::kernel_version())),
         };
         supported.map_err(|why| NodeError::Unfit { pool: self.spec.name.clone(), why })?;

@@ -9,7 +9,7 @@ use std::{
 use super::{Node, OpenPool, PoolReport, Summary, fault::LONGEST_SILENCE, inspect::usage_of, presence::Presence};
 use crate::{
     linux::MountTable,
-    volume::{Ailment, Bytes, Kind, Sort, VolumeId},
+    volume::{AccessType, Bytes, IdType, Reason, VolumeId},
 };
 
 /// With this many looks stuck in one pool, it is the pool that hangs.
@@ -80,7 +80,8 @@ impl Node {
         let stuck_at = |look: &Look| Some(self.silent(&*self.pools[look.pool].last_opened()?, look.volume?));
         readings.extend(looks.values().filter_map(stuck_at));
         self.overdue.lock().extend(looks.into_values());
-        let (volumes, others): (Vec<_>, _) = readings.into_iter().partition(|it| it.summary.id.sort() == Sort::Volume);
+        let (volumes, others): (Vec<_>, _) =
+            readings.into_iter().partition(|it| it.summary.id.id_type() == IdType::Volume);
         let abnormal_copies = others.into_iter().map(|it| it.summary).filter(|it| it.problem.is_some()).collect();
         Checkup { pools, volumes, abnormal_copies }
     }
@@ -110,17 +111,17 @@ impl Node {
             pool: pool.spec.name.clone(),
             size: record.as_ref().map_or(Bytes(0), |volume| volume.size),
             record,
-            problem: Some(Ailment::DataUnreachable.because("it does not answer")),
+            problem: Some(Reason::DataUnreachable.because("it does not answer")),
         };
         Reading { summary, allocated: Bytes(0), used: None }
     }
 
     fn read(&self, pool: &OpenPool, id: VolumeId, table: Option<Arc<MountTable>>) -> Option<Reading> {
         let (mut summary, mut used) = (self.summarise(pool, id, pool.entry(id)?), None);
-        let table = table.filter(|_| id.sort() == Sort::Volume && !self.uses.of(id).is_empty());
+        let table = table.filter(|_| id.id_type() == IdType::Volume && !self.uses.of(id).is_empty());
         if let Some(presence) = table.and_then(|table| Presence::survey_in(self, id, table).ok()) {
             self.add_problems_in_use(&mut summary, &presence);
-            let is_filesystem = summary.record.as_ref().is_some_and(|volume| volume.kind != Kind::Block);
+            let is_filesystem = summary.record.as_ref().is_some_and(|volume| volume.kind != AccessType::Block);
             let usage = presence.uses().filter(|_| is_filesystem).find_map(|note| usage_of(presence.at(&note.path)?.0));
             used = usage.map(|(bytes, _)| Bytes(bytes.used));
         }

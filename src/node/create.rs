@@ -10,7 +10,7 @@ use crate::{
         image::Image,
         mount,
     },
-    volume::{Birth, Bytes, CreateRequest, Filesystem, Kind, Phase, SectorSize, Settings, Sort, Volume},
+    volume::{AccessType, Birth, Bytes, CreateRequest, Filesystem, IdType, Phase, SectorSize, Settings, Volume},
 };
 
 impl Node {
@@ -22,7 +22,7 @@ impl Node {
     ) -> Result<Arc<Volume>, NodeError> {
         // Opened before the name is looked up, so that a disk that has just returned is heard.
         let pool = self.slot(&request.parameters.pool).and_then(|slot| slot.open());
-        if let Some(id) = self.id_of(Sort::Volume, &request.name) {
+        if let Some(id) = self.id_of(IdType::Volume, &request.name) {
             let (pool, volume) = self.stored(id)?;
             let incompatible = |mismatch| NodeError::Incompatible { name: request.name.clone(), mismatch };
             volume.satisfies(request).map_err(incompatible)?;
@@ -51,8 +51,8 @@ impl Node {
         let hold = pool.book(&volume, Bytes(0))?.map_err(|why| NodeError::no_room(&volume, why))?;
         // The only call to mkfs in Berth, on space that is not yet a volume.
         let created = match volume.kind {
-            Kind::Block => pool.store.create(&mut volume, &hold, None),
-            Kind::Mount(kind) => {
+            AccessType::Block => pool.store.create(&mut volume, &hold, None),
+            AccessType::Mount(kind) => {
                 pool.store.create(&mut volume, &hold, Some(&|data, volume| Ok(self.format(volume, kind, data)?)))
             }
         };
@@ -89,7 +89,7 @@ impl Node {
 }
 
 /// A volume that could never be staged is refused at once.
-pub(super) fn expect_known_flags(kind: Kind, request: &CreateRequest) -> Result<(), NodeError> {
-    let Kind::Mount(filesystem) = kind else { return Ok(()) };
+pub(super) fn expect_known_flags(kind: AccessType, request: &CreateRequest) -> Result<(), NodeError> {
+    let AccessType::Mount(filesystem) = kind else { return Ok(()) };
     Ok(mount::expect_known(filesystem, &request.mount_options.0)?)
 }

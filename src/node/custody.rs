@@ -6,32 +6,32 @@ use std::sync::Arc;
 
 use super::{Entry, Loan, Node, NodeError, OpenPool, Remote, fill::Input};
 use crate::volume::{
-    Bytes, Cause, CreateRequest, Filling, Generation, Location, Phase, Sort, Title, Version, Volume, VolumeId,
+    Bytes, Cause, CreateRequest, Generation, IdType, Location, Owner, Phase, Progress, Version, Volume, VolumeId,
 };
 
 /// What a node has of a volume.
 pub enum Holding {
     Nothing,
-    Gone(Title),
+    Gone(Owner),
     Copy(Arc<Volume>),
 }
 
 /// The pool where a volume was made keeps a note for good. Others know for as long as they keep its old copy.
-pub(super) fn forwarding(pool: &OpenPool, id: VolumeId) -> Result<Option<Title>, NodeError> {
+pub(super) fn forwarding(pool: &OpenPool, id: VolumeId) -> Result<Option<Owner>, NodeError> {
     if id.has_tag(pool.store.tag()) {
         return pool
             .store
             .forwarding(id)
             .map_err(|damage| NodeError::Damaged(format!("the note on where it went: {damage}")));
     }
-    let old_copies = pool.records(VolumeId::range_of(Sort::Trash, id.name_digest()));
+    let old_copies = pool.records(VolumeId::range_of(IdType::Trash, id.name_digest()));
     let trash = old_copies.iter().filter_map(|copy| copy.trash.as_ref()).filter(|trash| trash.was == id);
     let successors =
         trash.filter_map(|trash| if let Cause::Superseded(title) = &trash.cause { Some(title) } else { None });
     Ok(successors.max_by_key(|title| title.generation).cloned())
 }
 
-fn note_forwarding(pool: &OpenPool, id: VolumeId, to: Option<&Title>) -> Result<(), NodeError> {
+fn note_forwarding(pool: &OpenPool, id: VolumeId, to: Option<&Owner>) -> Result<(), NodeError> {
     let noted = id.has_tag(pool.store.tag()).then(|| pool.store.set_forwarding(id, to)).transpose();
     noted.map(drop).map_err(|error| NodeError::unsaved(&pool.spec.name, error))
 }
@@ -78,7 +78,7 @@ impl Node {
                 let mut copy = Volume {
                     node: self.location.clone(),
                     size: shape.size.round_up(pool.store.step()),
-                    filling: Some(Filling { version: Some(version), done: Bytes(0), total: shape.size }),
+                    filling: Some(Progress { version: Some(version), done: Bytes(0), total: shape.size }),
                     lent: None,
                     ..released.in_phase(generation, phase)
                 };
@@ -137,13 +137,13 @@ impl Node {
         } else if copy.filling.is_some() {
             self.erase(pool, &copy)?;
         } else {
-            self.supersede(pool, &copy, Title { node: self.location.clone(), generation })?;
+            self.supersede(pool, &copy, Owner { node: self.location.clone(), generation })?;
         }
         Ok(None)
     }
 
     /// Keeps the volume as `to` has copied it, until `confirm` or `retire`.
-    pub fn seal(&self, id: VolumeId, version: Version, to: Title) -> Result<(), NodeError> {
+    pub fn seal(&self, id: VolumeId, version: Version, to: Owner) -> Result<(), NodeError> {
         let (pool, volume) = self.stored(id)?;
         let is_next = volume.custody.is_some() && volume.generation().next() == to.generation;
         let sealed = Phase::Leaving(to);
@@ -177,7 +177,7 @@ impl Node {
     }
 
     /// The volume is another node's. With `is_deleted` it is no more, so nothing need point to it.
-    pub fn retire(&self, id: VolumeId, owner: Title, is_deleted: bool) -> Result<(), NodeError> {
+    pub fn retire(&self, id: VolumeId, owner: Owner, is_deleted: bool) -> Result<(), NodeError> {
         let pool = self.pool_of(id)?;
         match pool.entry(id).map(Entry::sound).transpose()? {
             Some(copy)
@@ -201,12 +201,12 @@ impl Node {
     }
 
     /// Sealed first, so that a copy that is still mounted is never staged or published again.
-    fn supersede(&self, pool: &OpenPool, copy: &Volume, owner: Title) -> Result<(), NodeError> {
+    fn supersede(&self, pool: &OpenPool, copy: &Volume, owner: Owner) -> Result<(), NodeError> {
         let mut sealed = copy.clone();
         if *copy.phase() == Phase::Owned {
             sealed = Volume::clone(&*pool.save(copy.in_phase(copy.generation(), Phase::Leaving(owner.clone())))?);
         }
         note_forwarding(pool, copy.id, Some(&owner))?;
-        self.set_aside(pool, &sealed, Cause::Superseded(owner), self.keep_old_copies_for)
+        self.move_to_trash(pool, &sealed, Cause::Superseded(owner), self.keep_old_copies_for)
     }
 }

@@ -20,7 +20,7 @@ impl Node {
             _ if volume.filling.is_some() || volume.trash.is_some() => self.erase(&pool, &volume),
             Phase::Arriving(_) | Phase::Leaving(_) => Err(NodeError::ChangingHands),
             Phase::Owned if keep.is_zero() => self.erase(&pool, &volume),
-            Phase::Owned => self.set_aside(&pool, &volume, Cause::Deleted, keep),
+            Phase::Owned => self.move_to_trash(&pool, &volume, Cause::Deleted, keep),
         }
     }
 

@@ -189,7 +189,7 @@ impl Node {
 
 fn describe(summary: &Summary) -> String {
     let name = summary.record.as_ref().map(|record| format!(" {}", record.name)).unwrap_or_default();
-    format!("the {}{name} ({})", summary.id.sort(), summary.id)
+    format!("the {}{name} ({})", summary.id.id_type(), summary.id)
 }
 
 fn filesystem_notes(volume: &Volume) -> Vec<String> {

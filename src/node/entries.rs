@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::NodeError;
-use crate::volume::{Sort, Volume, VolumeId};
+use crate::volume::{IdType, Volume, VolumeId};
 
 /// A watcher that is further behind looks at everything.
 const CHANGES_KEPT: usize = 256;
@@ -30,7 +30,7 @@ impl Entry {
 #[derive(Default)]
 pub struct Entries {
     all: BTreeMap<VolumeId, Entry>,
-    counts: HashMap<Sort, usize>,
+    counts: HashMap<IdType, usize>,
     latest_changes: VecDeque<VolumeId>,
     change_count: usize,
 }
@@ -46,7 +46,7 @@ impl Deref for Entries {
 impl Entries {
     /// `None` removes it.
     pub fn set(&mut self, id: VolumeId, entry: Option<Entry>) {
-        let (is_there, count) = (entry.is_some(), self.counts.entry(id.sort()).or_default());
+        let (is_there, count) = (entry.is_some(), self.counts.entry(id.id_type()).or_default());
         let earlier = match entry {
             Some(entry) => self.all.insert(id, entry),
             None => self.all.remove(&id),
@@ -57,8 +57,8 @@ impl Entries {
         self.change_count += 1;
     }
 
-    pub fn count(&self, sort: Sort) -> usize {
-        self.counts.get(&sort).copied().unwrap_or_default()
+    pub fn count(&self, id_type: IdType) -> usize {
+        self.counts.get(&id_type).copied().unwrap_or_default()
     }
 
     /// The number of changes so far, and what those after `since` were to, if that is still known.

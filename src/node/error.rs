@@ -8,8 +8,8 @@ use crate::{
     linux::{SysError, filesystem::FormatError, mount::MountError},
     pool::{OpenError, PoolError},
     volume::{
-        Bytes, Filesystem, Filling, Kind, Location, Mismatch, ParameterError, PoolName, SizeError, Sort, Title, Unmet,
-        Volume, VolumeId, VolumeName, did_you_mean,
+        AccessType, Bytes, Filesystem, IdType, Location, Mismatch, Owner, ParameterError, PoolName, Progress,
+        SizeError, Unmet, Volume, VolumeId, VolumeName, did_you_mean,
     },
 };
 
@@ -21,7 +21,7 @@ pub enum NodeError {
     #[error(transparent)]
     Size(#[from] SizeError),
     #[error("volume_content_source was made as {has}, and a copy of it cannot be used as {wants}")]
-    SourceKind { has: Kind, wants: Kind },
+    SourceKind { has: AccessType, wants: AccessType },
     #[error("{0:?} {1}")]
     BadMountPoint(PathBuf, &'static str),
     #[error(transparent)]
@@ -40,7 +40,7 @@ pub enum NodeError {
     #[error("something other than this volume is mounted at {0:?}")]
     Occupied(PathBuf),
     #[error("the volume was made as {has} and cannot be used as {wants}")]
-    WrongKind { has: Kind, wants: String },
+    WrongKind { has: AccessType, wants: String },
     #[error("the volume is in use: {0}")]
     InUse(String),
     #[error("the order does not fit the volume: {0}")]
@@ -76,9 +76,9 @@ pub enum NodeError {
 
     // It is known to be absent.
     #[error("there is no such {0}")]
-    NotFound(Sort),
+    NotFound(IdType),
     #[error("volume_content_source: there is no such {0}")]
-    NoSource(Sort),
+    NoSource(IdType),
     #[error("the volume is not mounted at {0:?}")]
     NotMounted(PathBuf),
 
@@ -86,16 +86,16 @@ pub enum NodeError {
     #[error("another call for this volume is still running")]
     Busy,
     #[error("the volume is not whole yet: {} of {} is copied{}", .0.done.round_down(Bytes::FINEST_STEP), .0.total, .1.as_ref().map(|why| format!(", and then {why}")).unwrap_or_default())]
-    Copying(Filling, Option<String>),
+    Copying(Progress, Option<String>),
     /// With the half-made copy that is here, if any.
     #[error("the source is on another node, and only the controller can have it sent here")]
-    NeedsFeed(Option<(VolumeId, Filling)>),
+    NeedsFeed(Option<(VolumeId, Progress)>),
     #[error("the transfer broke off: {0}")]
     Transfer(String),
     #[error("the volume is changing hands, and the controller has not yet said who owns it")]
     ChangingHands,
     #[error("the volume has moved to the node {}, as generation {}", .0.node, .0.generation)]
-    Moved(Title),
+    Moved(Owner),
     #[error("the volume is not pinned, and is staged only with the consent of a controller: {0}")]
     NeedsConsent(&'static str),
     #[error("the volume belongs to a node or a pool that is not served here")]
@@ -143,7 +143,7 @@ impl NodeError {
     }
 
     pub(super) fn of_source(self) -> Self {
-        if let Self::NotFound(sort) = self { Self::NoSource(sort) } else { self }
+        if let Self::NotFound(id_type) = self { Self::NoSource(id_type) } else { self }
     }
 
     pub(super) fn no_room(volume: &Volume, why: impl ToString) -> Self {

@@ -15,7 +15,7 @@ use crate::{
         filesystem::{self, ext4_offline, ext4_repair::Preened},
     },
     pool::PoolError,
-    volume::{Bytes, Filesystem, FilesystemNotes, Kind, SizeRange, Volume, VolumeId, summary_of},
+    volume::{AccessType, Bytes, Filesystem, FilesystemNotes, SizeRange, Volume, VolumeId, summary_of},
 };
 
 const NO_CAPABILITY: &str = "the kernel allows that only with CAP_SYS_RESOURCE, which Berth lacks here";
@@ -67,7 +67,7 @@ impl Node {
 }
 
 pub(super) fn grow_mounted(pool: &OpenPool, mut volume: Arc<Volume>, presence: &Presence) -> Result<(), NodeError> {
-    let Kind::Mount(kind) = volume.kind else { return Ok(()) };
+    let AccessType::Mount(kind) = volume.kind else { return Ok(()) };
     if volume.pending_growth().is_none() {
         return Ok(());
     }

@@ -16,7 +16,7 @@ use crate::{
         image::{Buffer, Image, Sink},
     },
     pool::PoolError,
-    volume::{Bytes, Filling, Volume},
+    volume::{Bytes, Progress, Volume},
 };
 
 /// The most work that a crash loses.
@@ -36,7 +36,7 @@ struct Writer<'a> {
     volume: &'a Volume,
     image: Image,
     buffer: Buffer,
-    filling: Filling,
+    filling: Progress,
     saved: Instant,
     cancel: &'a CancellationToken,
     /// Whether each write is read back from the disk.
@@ -66,7 +66,7 @@ impl Writer<'_> {
         Ok(())
     }
 
-    fn save(&self, filling: Option<Filling>) -> Result<(), SysError> {
+    fn save(&self, filling: Option<Progress>) -> Result<(), SysError> {
         let volume = Volume { filling, ..self.volume.clone() };
         self.image.flush()?;
         self.pool.store.save(volume.id, &volume)?;
@@ -121,7 +121,7 @@ impl Node {
                 }),
         };
         copied.inspect_err(|_| drop(writer.checkpoint()))?;
-        filesystem::set_apart(volume, &writer.image.path).map_err(|error| NodeError::CannotCopy(error.to_string()))?;
+        filesystem::renew_uuid(volume, &writer.image.path).map_err(|error| NodeError::CannotCopy(error.to_string()))?;
         writer.save(None).map_err(failed)
     }
 }

@@ -3,7 +3,7 @@
 use super::{Node, NodeError, OpenPool, PoolReport, Summary, presence::Presence};
 use crate::{
     linux::{Device, Mount, filesystem},
-    volume::{Ailment, Bytes, LimitKind, Phase, Problem, Provisioning, Sort, Volume},
+    volume::{Bytes, IdType, LimitKind, Phase, Problem, Provisioning, Reason, Volume},
 };
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,7 +29,7 @@ impl PoolReport {
 
 impl From<NodeError> for Problem {
     fn from(error: NodeError) -> Self {
-        if matches!(error, NodeError::Damaged(_)) { Ailment::RecordDamaged } else { Ailment::PoolUnavailable }
+        if matches!(error, NodeError::Damaged(_)) { Reason::RecordDamaged } else { Reason::PoolUnavailable }
             .because(error)
     }
 }
@@ -37,10 +37,10 @@ impl From<NodeError> for Problem {
 impl Node {
     /// Looks at no mount.
     pub(super) fn problem_at_rest(&self, pool: &OpenPool, volume: &Volume) -> Option<Problem> {
-        let copy_failure = || self.activities.failure(volume.id).map(|why| Ailment::CopyStopped.because(why));
+        let copy_failure = || self.activities.failure(volume.id).map(|why| Reason::CopyStopped.because(why));
         let damage = || {
-            let damage = volume.filesystem.damage.as_ref().filter(|_| volume.id.sort() == Sort::Volume)?;
-            Some(Ailment::FilesystemDamaged.because(damage))
+            let damage = volume.filesystem.damage.as_ref().filter(|_| volume.id.id_type() == IdType::Volume)?;
+            Some(Reason::FilesystemDamaged.because(damage))
         };
         let fault = pool.expect_no_fault().err().map(Problem::from);
         fault.or_else(|| data_problem(pool, volume)).or_else(copy_failure).or_else(damage)
@@ -54,11 +54,11 @@ impl Node {
     }
 
     pub(super) fn problem_in_use(&self, volume: Option<&Volume>, mount: &Mount, device: &Device) -> Option<Problem> {
-        filesystem::fault(mount, device).map(|why| Ailment::FilesystemFault.because(why)).or_else(|| {
+        filesystem::fault(mount, device).map(|why| Reason::FilesystemFault.because(why)).or_else(|| {
             let limits = volume?.settings.limits;
             let cause =
                 self.throttle.can_enforce(LimitKind::ALL.into_iter().find_map(|kind| limits.get(kind))?).err()?;
-            Some(Ailment::LimitsNotInForce.because(format!("its I/O limits are not in force: {cause}")))
+            Some(Reason::LimitsNotInForce.because(format!("its I/O limits are not in force: {cause}")))
         })
     }
 }
@@ -66,26 +66,26 @@ impl Node {
 fn data_problem(pool: &OpenPool, volume: &Volume) -> Option<Problem> {
     let footprint = pool.store.footprint(volume.id);
     let Some(footprint) = footprint.as_ref().ok().filter(|footprint| footprint.length >= volume.size) else {
-        let ailment = if footprint.is_ok() { Ailment::DataTruncated } else { Ailment::DataUnreachable };
+        let ailment = if footprint.is_ok() { Reason::DataTruncated } else { Reason::DataUnreachable };
         return pool.intact_allocation(volume).err().map(|error| ailment.because(error));
     };
     let (unreserved, space) = (volume.size.minus(footprint.allocated), || pool.store.space().ok());
     match (volume.phase(), volume.settings.provisioning) {
-        _ if volume.id.sort() != Sort::Volume => None,
+        _ if volume.id.id_type() != IdType::Volume => None,
         (Phase::Leaving(to), _) => Some(
-            Ailment::Sealed
+            Reason::Sealed
                 .because(format!("this copy is sealed, in favour of generation {} on {}", to.generation, to.node)),
         ),
         (_, Provisioning::Thick) if footprint.is_shared && space()?.shared_is_exposed => Some(
-            Ailment::SpaceNotReserved
+            Reason::SpaceNotReserved
                 .because("it shares blocks with a copy, and the free space that overwriting them needs is taken"),
         ),
         _ if unreserved == Bytes(0) => None,
         (_, Provisioning::Thick) => {
-            Some(Ailment::SpaceNotReserved.because(format!("{unreserved} of its space is no longer reserved")))
+            Some(Reason::SpaceNotReserved.because(format!("{unreserved} of its space is no longer reserved")))
         }
         (_, Provisioning::Thin) => space()?.thin_is_full.then(|| {
-            Ailment::PoolFull.because(format!(
+            Reason::PoolFull.because(format!(
                 "it is thin and the pool \"{}\" is full or nearly so, so writes can fail",
                 volume.pool
             ))

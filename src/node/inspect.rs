@@ -8,7 +8,9 @@ use super::{Entry, MountPoint, Node, NodeError, OpenPool, PoolSlot, presence::Pr
 use crate::{
     linux::{Device, Mount},
     pool::{self, OpenError, PoolSpec, Room, Verdict},
-    volume::{Bytes, Kind, Location, PoolName, Problem, Provisioning, SectorSize, Selection, Sort, Volume, VolumeId},
+    volume::{
+        AccessType, Bytes, IdType, Location, PoolName, Problem, Provisioning, SectorSize, Selection, Volume, VolumeId,
+    },
 };
 
 pub struct Summary {
@@ -99,7 +101,7 @@ impl Node {
     pub fn detail(&self, id: VolumeId) -> Result<Detail, NodeError> {
         let (pool, entry) = self.find(id)?;
         if matches!(&entry, Entry::Sound(volume) if volume.tombstone.is_some()) {
-            return Err(NodeError::NotFound(id.sort()));
+            return Err(NodeError::NotFound(id.id_type()));
         }
         let presence = Presence::survey(self, id)?;
         let mut summary = self.summarise(&pool, id, entry);
@@ -124,7 +126,7 @@ impl Node {
         let problem = summary.map_or_else(|error| Some(error.into()), |summary| summary.problem);
         let problem = problem.or_else(|| self.problem_in_use(record.as_deref(), mount, device));
 
-        let is_block = record.map_or(!mount.path.is_dir(), |volume| volume.kind == Kind::Block);
+        let is_block = record.map_or(!mount.path.is_dir(), |volume| volume.kind == AccessType::Block);
         Ok(match usage_of(mount).filter(|_| !is_block) {
             Some((bytes, inodes)) => Stats { bytes, inodes: Some(inodes), problem },
             None => Stats { bytes: Usage { total: device.size()?.0, ..Usage::default() }, inodes: None, problem },
@@ -177,10 +179,10 @@ impl PoolReport {
             Ok::<_, NodeError>(PoolState {
                 room: pool.ledger.room(pool.store.as_ref())?,
                 sector_sizes: pool.store.sector_sizes(),
-                volumes: pool.count(Sort::Volume),
-                snapshots: pool.count(Sort::Snapshot),
+                volumes: pool.count(IdType::Volume),
+                snapshots: pool.count(IdType::Snapshot),
                 trash: pool
-                    .records(VolumeId::starting_at(Sort::Trash, None))
+                    .records(VolumeId::starting_at(IdType::Trash, None))
                     .iter()
                     .map(|it| it.size)
                     .fold(Bytes(0), Bytes::plus),

@@ -7,7 +7,7 @@ use nix::errno::Errno;
 use super::{Node, NodeError, OpenPool, capture::Subject};
 use crate::{
     linux::{self, SysError, filesystem, image::Sink},
-    volume::{Digest, Kind, Shape, Sort, Version, Volume, VolumeId, VolumeName},
+    volume::{AccessType, Digest, IdType, Shape, Version, Volume, VolumeId, VolumeName},
 };
 
 #[derive(Clone, Copy)]
@@ -20,9 +20,9 @@ pub struct Loan {
 
 impl Loan {
     pub(super) fn of(volume: &Volume) -> Option<Self> {
-        let version = match volume.id.sort() {
-            Sort::Snapshot => Version(Digest::of(volume.id.to_string()).number()),
-            Sort::Volume | Sort::Trash => volume.lent?,
+        let version = match volume.id.id_type() {
+            IdType::Snapshot => Version(Digest::of(volume.id.to_string()).number()),
+            _ => volume.lent?,
         };
         Some(Self { id: volume.id, version, shape: volume.shape() })
     }
@@ -37,7 +37,7 @@ impl Node {
     /// `resuming` is the version of which the borrower has a part.
     pub fn lend(&self, source: VolumeId, borrower: &VolumeName, resuming: Option<Version>) -> Result<Loan, NodeError> {
         let name = temporary_name(source, borrower)?;
-        if let Some(id) = self.id_of(Sort::Snapshot, &name) {
+        if let Some(id) = self.id_of(IdType::Snapshot, &name) {
             // One that served an earlier volume of this name would give old data.
             let is_current = |loan: &Loan| Some(loan.version) == resuming || self.activities.is_unread(id);
             let (pool, snapshot) = self.sound(id)?;
@@ -61,7 +61,7 @@ impl Node {
         Subject { pool, volume, .. }: &Subject,
     ) -> Result<(Loan, Arc<Volume>), NodeError> {
         let mut lent = self.with_needs_read(pool, volume)?;
-        if lent.id.sort() != Sort::Snapshot && (lent.lent.is_none() || !self.is_as_lent(pool, lent.id)?) {
+        if lent.id.id_type() != IdType::Snapshot && (lent.lent.is_none() || !self.is_as_lent(pool, lent.id)?) {
             let mark = pool.store.write_mark(lent.id)?;
             lent.lent = Some(Version(u64::from_ne_bytes(linux::random()?)));
             pool.save_with_loan(lent.clone())?;
@@ -73,7 +73,7 @@ impl Node {
     /// A filesystem can gain features after `mkfs`, and an earlier release noted none.
     fn with_needs_read(&self, pool: &OpenPool, volume: &Volume) -> Result<Volume, NodeError> {
         let mut volume = volume.clone();
-        if let Kind::Mount(kind) = volume.kind {
+        if let AccessType::Mount(kind) = volume.kind {
             let data = pool.store.open(volume.id, false)?;
             volume.needs.oldest_kernel = filesystem::oldest_kernel(kind, &data, volume.needs.oldest_kernel)?;
         }
@@ -87,7 +87,7 @@ impl Node {
 
     /// Drops the temporary snapshot, if there is one.
     pub fn take_back(&self, source: VolumeId, borrower: &VolumeName) -> Result<(), NodeError> {
-        self.id_of(Sort::Snapshot, &temporary_name(source, borrower)?).map_or(Ok(()), |id| self.delete(id))
+        self.id_of(IdType::Snapshot, &temporary_name(source, borrower)?).map_or(Ok(()), |id| self.delete(id))
     }
 
     /// Takes no lock, so that the volume can be staged meanwhile. That ends the loan.
@@ -97,7 +97,7 @@ impl Node {
             let (pool, volume) = self.sound(loan.id)?;
             pool.intact_allocation(&volume)?;
             let holds = Loan::of(&volume).is_some_and(|now| now.version == loan.version)
-                && (loan.id.sort() == Sort::Snapshot || self.is_as_lent(&pool, loan.id)?);
+                && (loan.id.id_type() == IdType::Snapshot || self.is_as_lent(&pool, loan.id)?);
             holds.then_some((pool, volume)).ok_or_else(|| NodeError::Transfer("its source has come into use".into()))
         };
         let (pool, volume) = check()?;

@@ -72,7 +72,7 @@ use uses::UseBook;
 use crate::{
     linux::{CgroupName, LoopStock, SysError, Throttle},
     pool::{Host, Memory, OpenError, PoolSpec},
-    volume::{Location, NodeId, Phase, PoolName, Sort, Volume, VolumeId, VolumeName},
+    volume::{IdType, Location, NodeId, Phase, PoolName, Volume, VolumeId, VolumeName},
 };
 
 pub struct NodeConfig {
@@ -207,14 +207,14 @@ impl Node {
         if let Some(title) = custody::forwarding(&pool, id)? {
             return Err(NodeError::Moved(title));
         }
-        if id.sort() == Sort::Trash {
-            return Err(NodeError::NotFound(Sort::Trash));
+        if id.id_type() == IdType::Trash {
+            return Err(NodeError::NotFound(IdType::Trash));
         }
         if !pool.store.homes().iter().any(|home| home.digest() == id.node_digest()) {
             return Err(NodeError::Elsewhere);
         }
         let place = if id.has_tag(pool.store.tag()) { None } else { self.host.memory.place_of(id)? };
-        Err(place.map_or(NodeError::NotFound(id.sort()), |place| NodeError::InEarlierPool {
+        Err(place.map_or(NodeError::NotFound(id.id_type()), |place| NodeError::InEarlierPool {
             pool: pool.spec.name.clone(),
             place,
         }))
@@ -229,7 +229,7 @@ impl Node {
     fn whole(&self, id: VolumeId) -> Result<(Arc<OpenPool>, Arc<Volume>), NodeError> {
         let (pool, volume) = self.stored(id)?;
         match volume.filling {
-            _ if volume.tombstone.is_some() => Err(NodeError::NotFound(id.sort())),
+            _ if volume.tombstone.is_some() => Err(NodeError::NotFound(id.id_type())),
             Some(filling) => Err(NodeError::Copying(filling, self.activities.failure(id))),
             None => Ok((pool, volume)),
         }
@@ -241,10 +241,11 @@ impl Node {
     }
 
     /// `NotFound` only when every pool has been read.
-    pub fn resolve(&self, sort: Sort, name: &VolumeName) -> Result<VolumeId, NodeError> {
-        self.id_of(sort, name).map(Ok).unwrap_or_else(|| {
+    pub fn resolve(&self, id_type: IdType, name: &VolumeName) -> Result<VolumeId, NodeError> {
+        self.id_of(id_type, name).map(Ok).unwrap_or_else(|| {
             let unavailable: Vec<_> = self.pools.iter().filter_map(|slot| slot.open().err()).collect();
-            self.id_of(sort, name).ok_or_else(|| unavailable.into_iter().next().unwrap_or(NodeError::NotFound(sort)))
+            self.id_of(id_type, name)
+                .ok_or_else(|| unavailable.into_iter().next().unwrap_or(NodeError::NotFound(id_type)))
         })
     }
 
@@ -253,15 +254,15 @@ impl Node {
         let share = self.slot(&pool).ok().map(|slot| (slot, Work::Read));
         self.exclusively_in(share, name.digest(), move |node| {
             let opened = node.slot(&pool).ok().map(PoolSlot::open).transpose();
-            if node.id_of(Sort::Volume, &name).is_some() { Ok(true) } else { opened.map(|_| false) }
+            if node.id_of(IdType::Volume, &name).is_some() { Ok(true) } else { opened.map(|_| false) }
         })
         .await
     }
 
     /// Should two volumes have one name, it means the newer.
-    fn id_of(&self, sort: Sort, name: &VolumeName) -> Option<VolumeId> {
+    fn id_of(&self, id_type: IdType, name: &VolumeName) -> Option<VolumeId> {
         let pools = self.pools.iter().filter_map(|slot| slot.at_hand());
-        pools.flat_map(|pool| pool.named(sort, name)).max_by_key(|(_, created)| *created).map(|(id, _)| id)
+        pools.flat_map(|pool| pool.named(id_type, name)).max_by_key(|(_, created)| *created).map(|(id, _)| id)
     }
 }
 

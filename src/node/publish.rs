@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     linux::{Device, mount},
-    volume::{AccessMode, Kind, VolumeId},
+    volume::{AccessMode, AccessType, VolumeId},
 };
 
 impl Node {
@@ -47,7 +47,7 @@ impl Node {
             note(&device);
             return Ok(());
         }
-        let source = if volume.kind == Kind::Block { staged_device(&staging) } else { staging.clone() };
+        let source = if volume.kind == AccessType::Block { staged_device(&staging) } else { staging.clone() };
         if presence.at(&source).is_none() {
             return Err(NodeError::NotStaged(staging));
         }
@@ -58,9 +58,9 @@ impl Node {
         let mut scaffold = Scaffold::default();
         let mut bind = || {
             // A read-only mount does not stop writes to a device, so those get a read-only device.
-            let device = self.attach(&pool, &volume, volume.kind == Kind::Block && flags.is_read_only())?;
+            let device = self.attach(&pool, &volume, volume.kind == AccessType::Block && flags.is_read_only())?;
             note(&device);
-            if volume.kind == Kind::Block {
+            if volume.kind == AccessType::Block {
                 scaffold.file(&path)?;
                 Ok::<_, NodeError>(mount::bind(&device.path(), &path, &flags)?)
             } else {

@@ -45,6 +45,11 @@ impl Node {
         if volume.tombstone == Some(Tombstone::Erase) {
             return self.erase(pool, volume);
         }
-        self.set_aside(pool, volume, Cause::Orphaned, self.keep_old_copies_for.max(volume.settings.keep_deleted_for()))
+        self.move_to_trash(
+            pool,
+            volume,
+            Cause::Orphaned,
+            self.keep_old_copies_for.max(volume.settings.keep_deleted_for()),
+        )
     }
 }

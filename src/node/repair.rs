@@ -8,7 +8,7 @@ use crate::{
         self, Doing,
         filesystem::check::{self, Verdict},
     },
-    volume::{FilesystemDamage, Kind, Volume, VolumeId, summary_of},
+    volume::{AccessType, FilesystemDamage, Volume, VolumeId, summary_of},
 };
 
 pub struct FilesystemReport {
@@ -65,7 +65,7 @@ impl Node {
         work: impl FnOnce(&mut Attached) -> Result<T, NodeError>,
     ) -> Result<T, NodeError> {
         let (pool, volume) = self.sound(id)?;
-        let Kind::Mount(kind) = volume.kind else {
+        let AccessType::Mount(kind) = volume.kind else {
             return Err(NodeError::WrongKind { has: volume.kind, wants: "a filesystem".into() });
         };
         pool.intact_allocation(&volume)?;

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     linux::filesystem,
-    volume::{Bytes, CreateRequest, Filling, Shape, Sort, Version, Volume, VolumeId},
+    volume::{Bytes, CreateRequest, IdType, Progress, Shape, Version, Volume, VolumeId},
 };
 
 /// Well under the sidecars' time-outs.
@@ -46,7 +46,7 @@ impl Origin {
         match self {
             Self::Remote(.., feed) => Input::Remote(feed),
             Self::Local(subject, turn) => {
-                let snapshot = Loan::of(&subject.volume).filter(|loan| loan.id.sort() == Sort::Snapshot);
+                let snapshot = Loan::of(&subject.volume).filter(|loan| loan.id.id_type() == IdType::Snapshot);
                 snapshot.map_or(Input::Volume(subject, turn), Input::Snapshot)
             }
         }
@@ -56,7 +56,7 @@ impl Origin {
     fn version(&self) -> Option<Version> {
         match self {
             Self::Remote(_, version, _) => Some(*version),
-            Self::Local(subject, _) if subject.volume.id.sort() == Sort::Snapshot => {
+            Self::Local(subject, _) if subject.volume.id.id_type() == IdType::Snapshot => {
                 Loan::of(&subject.volume).map(|loan| loan.version)
             }
             Self::Local(..) => None,
@@ -72,7 +72,7 @@ impl Node {
         let begun = self.exclusively_in(slot.map(|slot| (slot, Work::Change)), name.digest(), begin).await;
         // A pool that has failed still knows its names, so a new one can go to another node.
         let is_new = || {
-            let lacks_name = |pool: Arc<OpenPool>| pool.named(Sort::Volume, &name).is_empty();
+            let lacks_name = |pool: Arc<OpenPool>| pool.named(IdType::Volume, &name).is_empty();
             slot.is_some_and(|slot| slot.last_opened().is_some())
                 && self.pools.iter().filter_map(|slot| slot.last_opened()).all(lacks_name)
         };
@@ -111,10 +111,10 @@ impl Node {
         &self,
         request: &CreateRequest,
         remote: Remote,
-        half: Option<(VolumeId, Filling)>,
+        half: Option<(VolumeId, Progress)>,
     ) -> Result<Origin, NodeError> {
-        let sort = request.source.as_ref().map_or(Sort::Volume, |source| source.sort);
-        let source = request.source_id().ok_or(NodeError::NoSource(sort))?;
+        let id_type = request.source.as_ref().map_or(IdType::Volume, |source| source.id_type);
+        let source = request.source_id().ok_or(NodeError::NoSource(id_type))?;
         match remote {
             Remote::Offered(shape, version, feed) => Ok(Origin::Remote(shape, version, feed)),
             Remote::Unasked => Err(NodeError::NeedsFeed(half)),
@@ -145,14 +145,15 @@ impl Node {
         if let Origin::Local(subject, _) = &origin
             && Arc::ptr_eq(&subject.pool, &pool)
         {
-            let set_apart = |data: &Path, copy: &mut Volume| Ok(filesystem::set_apart(copy, data)?);
-            let shared = pool.store.share(&subject.volume, &mut copy, &hold, &|| self.pause(subject), Some(&set_apart));
+            let renew_uuid = |data: &Path, copy: &mut Volume| Ok(filesystem::renew_uuid(copy, data)?);
+            let shared =
+                pool.store.share(&subject.volume, &mut copy, &hold, &|| self.pause(subject), Some(&renew_uuid));
             if shared.map_err(|error| NodeError::unmade(&copy, error))? {
                 tracing::info!(id = %copy.id, source = %subject.volume.id, %size, "created, sharing its source's blocks");
                 return Ok(pool.insert_measured(copy, hold));
             }
         }
-        copy.filling = Some(Filling { version: origin.version(), done: Bytes(0), total: shape.size });
+        copy.filling = Some(Progress { version: origin.version(), done: Bytes(0), total: shape.size });
         pool.store.create(&mut copy, &hold, None).map_err(|error| NodeError::unmade(&copy, error))?;
         tracing::info!(id = %copy.id, %size, "created, to be filled from its source");
         let copy = pool.insert_measured(copy, hold);

@@ -16,7 +16,7 @@ use super::{NodeError, OpenPool, deadline::Deadline, threads::Threads};
 use crate::{
     linux::Doing,
     pool::{self, Backend, Host, OpenError, PoolSpec},
-    volume::Sort,
+    volume::IdType,
 };
 
 /// How often a call for another pool looks for a volume group that is away.
@@ -119,7 +119,7 @@ impl PoolSlot {
             other => other,
         })?;
         self.was_lost.store(false, Ordering::Relaxed);
-        tracing::info!(pool = %self.spec.name, volumes = pool.count(Sort::Volume), "opened the pool");
+        tracing::info!(pool = %self.spec.name, volumes = pool.count(IdType::Volume), "opened the pool");
         *self.opened.lock() = Some(pool.clone());
         Ok(pool)
     }

@@ -13,7 +13,7 @@ use super::{Node, NodeError, Work, capture::Subject};
 use crate::{
     linux::image::{Buffer, Image},
     pool::PoolError,
-    volume::{Bytes, Digest, Sort, Volume, VolumeId, VolumeName},
+    volume::{Bytes, Digest, IdType, Volume, VolumeId, VolumeName},
 };
 
 /// A refusal that takes longer may find its caller gone.
@@ -33,7 +33,7 @@ impl Node {
         cluster: Option<String>,
     ) -> Result<Arc<Volume>, NodeError> {
         let share = source.and_then(|id| self.slot_of(id)).map(|slot| (slot, Work::Change));
-        let lock = name.digest_as(Sort::Snapshot);
+        let lock = name.digest_as(IdType::Snapshot);
         self.exclusively_in(share, lock, move |node| node.find_or_take_snapshot(&name, source, cluster)).await
     }
 
@@ -45,13 +45,13 @@ impl Node {
     ) -> Result<Arc<Volume>, NodeError> {
         // Looked for first, so that a disk that has just returned is heard.
         let _ = source.map(|source| self.find(source));
-        if let Some(id) = self.id_of(Sort::Snapshot, name) {
+        if let Some(id) = self.id_of(IdType::Snapshot, name) {
             let (_, snapshot) = self.sound(id)?;
             return Some(snapshot)
                 .filter(|it| it.source == source)
                 .ok_or_else(|| NodeError::SnapshotOfAnother(name.clone()));
         }
-        let source = source.ok_or(NodeError::NotFound(Sort::Volume))?;
+        let source = source.ok_or(NodeError::NotFound(IdType::Volume))?;
         let _source_turn = self.await_turn(source)?;
         self.subject(source).and_then(|subject| self.take_snapshot(&subject, name, cluster, false)).map_err(made_final)
     }
@@ -64,7 +64,7 @@ impl Node {
         cluster: Option<String>,
         temporary: bool,
     ) -> Result<Arc<Volume>, NodeError> {
-        let (key, start) = (name.digest_as(Sort::Snapshot), Instant::now());
+        let (key, start) = (name.digest_as(IdType::Snapshot), Instant::now());
         if let Some((why, _)) = self.slow_refusals.lock().remove(&key).filter(|(_, at)| at.elapsed() < REFUSAL_LIFE) {
             return Err(NodeError::CannotCopy(why));
         }

@@ -11,21 +11,21 @@ use super::{
 };
 use crate::{
     linux::{Device, MountFlags, filesystem, mount},
-    volume::{AccessMode, Generation, Kind, Provisioning, Volume, VolumeId},
+    volume::{AccessMode, AccessType, Generation, Provisioning, Volume, VolumeId},
 };
 
 /// How a caller wants to use a volume.
 #[derive(Clone)]
 pub struct Capability {
     /// `None` is a filesystem whose type is left open.
-    pub kind: Option<Kind>,
+    pub kind: Option<AccessType>,
     pub mode: AccessMode,
     pub flags: MountFlags,
 }
 
 impl Capability {
-    pub fn check(&self, has: Kind) -> Result<(), NodeError> {
-        if self.kind.map_or(has != Kind::Block, |kind| kind == has) {
+    pub fn check(&self, has: AccessType) -> Result<(), NodeError> {
+        if self.kind.map_or(has != AccessType::Block, |kind| kind == has) {
             return Ok(());
         }
         Err(NodeError::WrongKind { has, wants: self.kind.map_or("a filesystem".into(), |kind| kind.to_string()) })
@@ -43,7 +43,7 @@ impl Node {
     ) -> Result<(), NodeError> {
         let (pool, volume) = self.sound(id)?;
         let staging = staging.resolve();
-        let path = if volume.kind == Kind::Block { staged_device(&staging) } else { staging.clone() };
+        let path = if volume.kind == AccessType::Block { staged_device(&staging) } else { staging.clone() };
         let presence = self.survey_for_use(&pool, &volume, &staging, &capability.flags)?;
         let flags = capability.flags.fingerprint();
         let fits = capability.check(volume.kind);
@@ -69,7 +69,7 @@ impl Node {
             };
             let mut scaffold = Scaffold::default();
             scaffold.directory(&staging)?;
-            if volume.kind == Kind::Block {
+            if volume.kind == AccessType::Block {
                 scaffold.file(&path)?;
             }
             self.attach_and_mount(&pool, &volume, &path, &capability.flags, note)
@@ -140,7 +140,7 @@ impl Node {
         }
         let device = self.attach(pool, volume, false)?;
         note(&device);
-        let Kind::Mount(kind) = volume.kind else { return Ok(mount::bind(&device.path(), path, flags)?) };
+        let AccessType::Mount(kind) = volume.kind else { return Ok(mount::bind(&device.path(), path, flags)?) };
         // Attaching has ended any loan.
         Attached { pool, volume: self.volume(volume.id)?, kind, device: &device }.mount(path, flags)
     }
@@ -159,7 +159,7 @@ impl Node {
         }
         let device_file = staged_device(&staging);
         let is_block =
-            presence.at(&device_file).is_some() || self.volume(id).is_ok_and(|volume| volume.kind == Kind::Block);
+            presence.at(&device_file).is_some() || self.volume(id).is_ok_and(|volume| volume.kind == AccessType::Block);
         presence.unmount(&device_file)?;
         presence.unmount(&staging)?;
         if is_block && !presence.is_mount_point(&device_file) {

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use super::Node;
 use crate::{
     linux::{self, Counters, SysError, mapper},
-    volume::{Sort, Volume},
+    volume::{IdType, Volume},
 };
 
 pub struct Traffic {
@@ -19,7 +19,7 @@ impl Node {
         let pools: Vec<_> = self.pools.iter().filter_map(|slot| slot.last_opened()).collect();
         let of_device = |name: &String| {
             // A read-only view lies on the logical volume, which counts its reads too.
-            let id = linux::volume_on(name).filter(|id| id.sort() == Sort::Volume && !mapper::is_view(name))?;
+            let id = linux::volume_on(name).filter(|id| id.id_type() == IdType::Volume && !mapper::is_view(name))?;
             pools.iter().find_map(|pool| pool.records(id..=id).pop()).zip(linux::counters(name).ok())
         };
         let mut all = BTreeMap::new();

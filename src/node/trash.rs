@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use super::{Node, NodeError, OpenPool};
 use crate::{
     linux::{self, filesystem},
-    volume::{Cause, Phase, Sort, Trash, Volume, VolumeId, VolumeName},
+    volume::{Cause, IdType, Phase, Trash, Volume, VolumeId, VolumeName},
 };
 
 pub(super) fn unix_seconds() -> u64 {
@@ -13,7 +13,7 @@ pub(super) fn unix_seconds() -> u64 {
 }
 
 impl Node {
-    pub(super) fn set_aside(
+    pub(super) fn move_to_trash(
         &self,
         pool: &OpenPool,
         volume: &Volume,
@@ -33,11 +33,11 @@ impl Node {
     /// Under its old id, unless it gets a new name or is an old copy: then it becomes a pinned volume of its own.
     pub fn undelete(&self, key: VolumeId, new_name: Option<VolumeName>) -> Result<Arc<Volume>, NodeError> {
         let (pool, kept) = self.stored(key)?;
-        let trash = kept.trash.clone().ok_or(NodeError::NotFound(Sort::Trash))?;
+        let trash = kept.trash.clone().ok_or(NodeError::NotFound(IdType::Trash))?;
         let (was, is_old_copy) = (trash.was, matches!(trash.cause, Cause::Superseded(_)));
         // A crash in the first release could leave the new name here, and no id may go with another name than its own.
-        let new_name =
-            new_name.or_else(|| Some(kept.name.clone()).filter(|name| name.digest_as(was.sort()) != was.name_digest()));
+        let new_name = new_name
+            .or_else(|| Some(kept.name.clone()).filter(|name| name.digest_as(was.id_type()) != was.name_digest()));
         // Nobody has made an object for it yet, so no sweeper may judge it.
         let mut volume = Volume {
             id: was,
@@ -51,17 +51,17 @@ impl Node {
             volume.name =
                 new_name.unwrap_or_else(|| kept.name.with_suffix(&format!("-generation-{}", kept.generation())));
             let birth = self.birth(&pool)?;
-            volume.id = VolumeId::new(was.sort(), &birth.node, &volume.pool, birth.tag, &volume.name, birth.random);
+            volume.id = VolumeId::new(was.id_type(), &birth.node, &volume.pool, birth.tag, &volume.name, birth.random);
             (volume.node, volume.custody, volume.source) =
-                (birth.node, None, if was.sort() == Sort::Volume { Some(was) } else { kept.source });
+                (birth.node, None, if was.id_type() == IdType::Volume { Some(was) } else { kept.source });
         }
         let _name_turn =
             (volume.id.name_digest() != key.name_digest()).then(|| self.await_turn(volume.id)).transpose()?;
-        if self.id_of(was.sort(), &volume.name).is_some() || pool.entry(volume.id).is_some() {
+        if self.id_of(was.id_type(), &volume.name).is_some() || pool.entry(volume.id).is_some() {
             return Err(NodeError::NameTaken(volume.name));
         }
-        if volume.id != was && was.sort() == Sort::Volume {
-            filesystem::set_apart(&volume, &pool.store.open(key, true)?.path)?;
+        if volume.id != was && was.id_type() == IdType::Volume {
+            filesystem::renew_uuid(&volume, &pool.store.open(key, true)?.path)?;
         }
         self.let_go(&pool, key)?;
         tracing::info!(%key, id = %volume.id, name = %volume.name, "undeleted");

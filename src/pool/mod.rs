@@ -31,7 +31,7 @@ use crate::{
         filesystem::{FormatError, UndoFiles},
         image::Image,
     },
-    volume::{Bytes, Location, PoolTag, SectorSize, Title, Volume, VolumeId},
+    volume::{Bytes, Location, Owner, PoolTag, SectorSize, Volume, VolumeId},
 };
 
 /// What the pools of one node share.
@@ -158,8 +158,8 @@ pub trait Pool: Send + Sync {
     /// In one step. The volume has no device.
     fn rename(&self, from: VolumeId, to: VolumeId) -> Result<(), SysError>;
     /// Where a volume that was made here has gone.
-    fn forwarding(&self, id: VolumeId) -> Result<Option<Title>, Damage>;
-    fn set_forwarding(&self, id: VolumeId, to: Option<&Title>) -> Result<(), SysError>;
+    fn forwarding(&self, id: VolumeId) -> Result<Option<Owner>, Damage>;
+    fn set_forwarding(&self, id: VolumeId, to: Option<&Owner>) -> Result<(), SysError>;
     fn footprint(&self, id: VolumeId) -> Result<Footprint, SysError>;
     fn undo_files(&self, id: VolumeId) -> UndoFiles;
 

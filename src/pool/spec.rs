@@ -45,7 +45,7 @@ impl Backend {
                     disks: Vec::new(),
                 }))
             }
-            _ => Err(BadPoolSpec::Kind(kind.into())),
+            _ => Err(BadPoolSpec::AccessType(kind.into())),
         }
     }
 
@@ -88,7 +88,7 @@ pub enum BadPoolSpec {
     #[error("the name {} is not up to 63 letters, digits, '-', '_' and '.', with a letter or digit at both ends", Quoted(.0))]
     Name(String),
     #[error("the pool kind {} is unknown; the kinds are dir and lvm", Quoted(.0))]
-    Kind(String),
+    AccessType(String),
     #[error("the volume group {} is not up to {LONGEST_GROUP_NAME} letters, digits, '+', '_', '.' and '-'", Quoted(.0))]
     Group(String),
     #[error("the option {} is unknown{}; the options are {}", Quoted(.0), did_you_mean(.0, OPTIONS), OPTIONS.join(", "))]

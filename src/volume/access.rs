@@ -52,13 +52,13 @@ impl fmt::Display for Filesystem {
 /// What a volume holds. Fixed at creation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Kind {
+pub enum AccessType {
     Block,
     #[serde(untagged)]
     Mount(Filesystem),
 }
 
-impl Kind {
+impl AccessType {
     /// ext4 needs room for a journal; the other two `mkfs` programs refuse less.
     pub fn minimum_size(self) -> Bytes {
         Bytes::mebi(match self {
@@ -70,7 +70,7 @@ impl Kind {
     }
 }
 
-impl FromStr for Kind {
+impl FromStr for AccessType {
     type Err = UnknownFilesystem;
 
     fn from_str(text: &str) -> Result<Self, UnknownFilesystem> {
@@ -78,7 +78,7 @@ impl FromStr for Kind {
     }
 }
 
-impl fmt::Display for Kind {
+impl fmt::Display for AccessType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Block => f.write_str("block"),

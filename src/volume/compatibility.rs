@@ -1,14 +1,14 @@
 //! A request for a volume, and whether a volume satisfies it.
 
 use super::{
-    Filesystem, Kind, Map, MountOptions, Parameters, Quoted, Requirement, Settings, Shape, SizeRange, Sort, Volume,
-    VolumeId, VolumeName,
+    AccessType, Filesystem, IdType, Map, MountOptions, Parameters, Quoted, Requirement, Settings, Shape, SizeRange,
+    Volume, VolumeId, VolumeName,
 };
 
 #[derive(Clone, Debug)]
 pub struct CreateRequest {
     pub name: VolumeName,
-    pub kind: Kind,
+    pub kind: AccessType,
     /// No filesystem was named, so a copy keeps its source's.
     pub any_filesystem: bool,
     /// Only a parameter names the filesystem.
@@ -26,13 +26,13 @@ pub struct CreateRequest {
 /// The snapshot or volume to copy, as the caller named it.
 #[derive(Clone, Debug)]
 pub struct Source {
-    pub sort: Sort,
+    pub id_type: IdType,
     pub text: String,
 }
 
 impl Source {
     pub fn id(&self) -> Option<VolumeId> {
-        VolumeId::parse_as(self.sort, &self.text)
+        VolumeId::parse_as(self.id_type, &self.text)
     }
 }
 
@@ -42,12 +42,16 @@ impl CreateRequest {
     }
 
     /// What a copy of `source` is made as. Anything can be read as a block device.
-    pub fn kind_for(&self, source: &Shape) -> Option<Kind> {
-        if self.kind == Kind::Block { Some(Kind::Block) } else { Some(source.kind).filter(|kind| self.accepts(*kind)) }
+    pub fn kind_for(&self, source: &Shape) -> Option<AccessType> {
+        if self.kind == AccessType::Block {
+            Some(AccessType::Block)
+        } else {
+            Some(source.kind).filter(|kind| self.accepts(*kind))
+        }
     }
 
-    fn accepts(&self, kind: Kind) -> bool {
-        kind == self.kind || (self.any_filesystem && self.source.is_some() && kind != Kind::Block)
+    fn accepts(&self, kind: AccessType) -> bool {
+        kind == self.kind || (self.any_filesystem && self.source.is_some() && kind != AccessType::Block)
     }
 }
 
@@ -70,10 +74,10 @@ impl Volume {
             return differs("accessibility_requirements", format!("the topology {}", self.node), "only other nodes");
         }
         // The first release could overlook that parameter, and made ext4.
-        let was_overlooked = self.requested_size.is_none() && self.kind == Kind::Mount(Filesystem::Ext4);
+        let was_overlooked = self.requested_size.is_none() && self.kind == AccessType::Mount(Filesystem::Ext4);
         if !(request.accepts(self.kind) || (request.kind_is_from_parameter && was_overlooked)) {
             let field = match (self.kind, request.kind) {
-                (Kind::Mount(_), Kind::Mount(_)) => "volume_capabilities (fs_type)",
+                (AccessType::Mount(_), AccessType::Mount(_)) => "volume_capabilities (fs_type)",
                 _ => "volume_capabilities (access_type)",
             };
             return differs(field, self.kind, request.kind);

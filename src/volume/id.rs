@@ -58,14 +58,15 @@ impl VolumeName {
     }
 
     pub fn digest(&self) -> Digest {
-        self.digest_as(Sort::Volume)
+        self.digest_as(IdType::Volume)
     }
 
     /// A snapshot may have a volume's name, and must not share its lock.
-    pub fn digest_as(&self, sort: Sort) -> Digest {
-        match sort {
-            Sort::Volume | Sort::Trash => Digest::of(&self.0),
-            Sort::Snapshot => Digest::of(format!("snapshot\0{}", self.0)),
+    pub fn digest_as(&self, id_type: IdType) -> Digest {
+        match id_type {
+            IdType::Volume | IdType::Trash => Digest::of(&self.0),
+            IdType::Snapshot => Digest::of(format!("snapshot\0{}", self.0)),
+            IdType::Group => Digest::of(format!("group\0{}", self.0)),
         }
     }
 }
@@ -97,31 +98,35 @@ pub struct PoolTag(pub u32);
 
 /// A snapshot is stored, routed and accounted as a volume is, and is never staged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Sort {
+pub enum IdType {
     Volume,
     Snapshot,
     /// Either of them, deleted and still kept. It keeps its name's digest, and so its lock.
     Trash,
+    /// Snapshots of one moment. It has no record but theirs.
+    Group,
 }
 
-impl fmt::Display for Sort {
+impl fmt::Display for IdType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Volume => "volume",
             Self::Snapshot => "snapshot",
             Self::Trash => "deleted volume",
+            Self::Group => "group snapshot",
         })
     }
 }
 
-/// `v-NODE-POOL-NAME-SERIAL` in hexadecimal, with `s-` for a snapshot and `t-` for trash. The serial is the pool's tag and 32 random bits.
+/// `v-NODE-POOL-NAME-SERIAL` in hexadecimal, with `s-` for a snapshot, `g-` for a group and `t-` for trash.
+/// The serial is the pool's tag and 32 random bits.
 ///
 /// The node's digest routes calls. The pool's tells "absent" from "on a disk that is missing".
 /// The name's keeps a name taken even while its record is unreadable. Ids sort by name first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct VolumeId {
-    sort: Sort,
+    id_type: IdType,
     name: Digest,
     node: Digest,
     pool: u64,
@@ -133,11 +138,18 @@ pub struct VolumeId {
 pub struct NotAnId;
 
 impl VolumeId {
-    pub fn new(sort: Sort, node: &Location, pool: &PoolName, tag: PoolTag, name: &VolumeName, random: u32) -> Self {
+    pub fn new(
+        id_type: IdType,
+        node: &Location,
+        pool: &PoolName,
+        tag: PoolTag,
+        name: &VolumeName,
+        random: u32,
+    ) -> Self {
         let pool = Digest::of(pool.as_str()).short();
         Self {
-            sort,
-            name: name.digest_as(sort),
+            id_type,
+            name: name.digest_as(id_type),
             node: node.digest(),
             pool,
             serial: u64::from(tag.0) << 32 | u64::from(random),
@@ -145,29 +157,30 @@ impl VolumeId {
     }
 
     /// Every id that a name with this digest can have.
-    pub fn range_of(sort: Sort, name: Digest) -> RangeInclusive<Self> {
-        let end = |n| Self { sort, name, node: Digest(n), pool: n, serial: n };
+    pub fn range_of(id_type: IdType, name: Digest) -> RangeInclusive<Self> {
+        let end = |n| Self { id_type, name, node: Digest(n), pool: n, serial: n };
         end(0)..=end(u64::MAX)
     }
 
     /// The ids of a page that begins at `start`, or at the very first.
-    pub fn starting_at(sort: Sort, start: Option<Self>) -> RangeInclusive<Self> {
-        let (first, last) = (*Self::range_of(sort, Digest(0)).start(), *Self::range_of(sort, Digest(u64::MAX)).end());
+    pub fn starting_at(id_type: IdType, start: Option<Self>) -> RangeInclusive<Self> {
+        let (first, last) =
+            (*Self::range_of(id_type, Digest(0)).start(), *Self::range_of(id_type, Digest(u64::MAX)).end());
         start.unwrap_or(first).clamp(first, last)..=last
     }
 
     /// `None` for text that Berth never issued for this sort.
-    pub fn parse_as(sort: Sort, text: &str) -> Option<Self> {
-        text.parse().ok().filter(|id: &Self| id.sort == sort)
+    pub fn parse_as(id_type: IdType, text: &str) -> Option<Self> {
+        text.parse().ok().filter(|id: &Self| id.id_type == id_type)
     }
 
     /// A volume can leave several old copies, so each gets a serial of its own.
     pub fn in_trash(self, tag: PoolTag, random: u32) -> Self {
-        Self { sort: Sort::Trash, serial: u64::from(tag.0) << 32 | u64::from(random), ..self }
+        Self { id_type: IdType::Trash, serial: u64::from(tag.0) << 32 | u64::from(random), ..self }
     }
 
-    pub fn sort(&self) -> Sort {
-        self.sort
+    pub fn id_type(&self) -> IdType {
+        self.id_type
     }
 
     pub fn name_digest(&self) -> Digest {
@@ -189,10 +202,11 @@ impl VolumeId {
 
 impl fmt::Display for VolumeId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let prefix = match self.sort {
-            Sort::Volume => 'v',
-            Sort::Snapshot => 's',
-            Sort::Trash => 't',
+        let prefix = match self.id_type {
+            IdType::Volume => 'v',
+            IdType::Snapshot => 's',
+            IdType::Trash => 't',
+            IdType::Group => 'g',
         };
         write!(f, "{prefix}-{}-{:08x}-{}-{:016x}", self.node, self.pool, self.name, self.serial)
     }
@@ -202,10 +216,11 @@ impl FromStr for VolumeId {
     type Err = NotAnId;
 
     fn from_str(text: &str) -> Result<Self, NotAnId> {
-        let (sort, rest) = match text.split_once('-') {
-            Some(("v", rest)) => (Sort::Volume, rest),
-            Some(("s", rest)) => (Sort::Snapshot, rest),
-            Some(("t", rest)) => (Sort::Trash, rest),
+        let (id_type, rest) = match text.split_once('-') {
+            Some(("v", rest)) => (IdType::Volume, rest),
+            Some(("s", rest)) => (IdType::Snapshot, rest),
+            Some(("t", rest)) => (IdType::Trash, rest),
+            Some(("g", rest)) => (IdType::Group, rest),
             _ => return Err(NotAnId),
         };
         let mut parts = rest.splitn(4, '-');
@@ -215,7 +230,7 @@ impl FromStr for VolumeId {
                 .filter(|part| part.len() == digits && part.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f')));
             part.and_then(|part| u64::from_str_radix(part, 16).ok()).ok_or(NotAnId)
         };
-        Ok(Self { sort, node: Digest(hex(16)?), pool: hex(8)?, name: Digest(hex(16)?), serial: hex(16)? })
+        Ok(Self { id_type, node: Digest(hex(16)?), pool: hex(8)?, name: Digest(hex(16)?), serial: hex(16)? })
     }
 }
 
@@ -236,7 +251,7 @@ impl From<VolumeId> for String {
 /// What a page lists: up to `most`, in order of id.
 #[derive(Clone, Copy)]
 pub struct Selection {
-    pub sort: Sort,
+    pub id_type: IdType,
     pub start: Option<VolumeId>,
     pub most: usize,
     /// Only what was made from this.
@@ -245,7 +260,7 @@ pub struct Selection {
 
 impl Selection {
     pub fn range(&self) -> RangeInclusive<VolumeId> {
-        VolumeId::starting_at(self.sort, self.start)
+        VolumeId::starting_at(self.id_type, self.start)
     }
 
     pub fn admits(&self, its_source: impl FnOnce() -> Option<VolumeId>) -> bool {

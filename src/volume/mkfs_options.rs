@@ -7,7 +7,7 @@ use std::{collections::VecDeque, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Filesystem, Kind, ParameterError, Quoted};
+use super::{AccessType, Filesystem, ParameterError, Quoted};
 
 /// Sub-options that point outside the volume, or move the filesystem within it.
 const OUTSIDE: [&str; 6] = ["device", "logdev", "rtdev", "name", "file", "offset"];
@@ -55,8 +55,8 @@ pub struct MkfsOptions(Vec<(String, Option<String>)>);
 
 impl MkfsOptions {
     /// A block volume is never formatted, and may share its class with volumes that are.
-    pub fn parse(kind: Kind, text: &str) -> Result<Self, ParameterError> {
-        let Kind::Mount(filesystem) = kind else { return Ok(Self::default()) };
+    pub fn parse(kind: AccessType, text: &str) -> Result<Self, ParameterError> {
+        let AccessType::Mount(filesystem) = kind else { return Ok(Self::default()) };
         let grammar = grammar(filesystem);
         grammar.parse(text).map_err(|why| {
             let Grammar { with_value, switches, .. } = grammar;
@@ -136,7 +136,7 @@ mod tests {
     use Filesystem::*;
 
     fn parse(filesystem: Filesystem, text: &str) -> Result<MkfsOptions, ParameterError> {
-        MkfsOptions::parse(Kind::Mount(filesystem), text)
+        MkfsOptions::parse(AccessType::Mount(filesystem), text)
     }
 
     #[test]

@@ -2,11 +2,11 @@
 
 mod access;
 mod compatibility;
-mod custody;
 mod filesystem_notes;
 mod id;
 mod mkfs_options;
 mod needs;
+mod ownership;
 mod parameters;
 mod problem;
 #[cfg(test)]
@@ -19,20 +19,20 @@ mod text;
 mod topology;
 pub mod warnings;
 
-pub use access::{AccessMode, Filesystem, Kind, MountOptions, UnknownFilesystem};
+pub use access::{AccessMode, AccessType, Filesystem, MountOptions, UnknownFilesystem};
 pub use compatibility::{CreateRequest, Mismatch, Source};
-pub use custody::{Cause, Custody, Failover, Generation, Phase, Title, Tombstone, Trash, show_duration};
 pub use filesystem_notes::{FilesystemDamage, FilesystemNotes, Repair, summary_of};
-pub use id::{BadName, Digest, PoolTag, Selection, Sort, VolumeId, VolumeName};
+pub use id::{BadName, Digest, IdType, PoolTag, Selection, VolumeId, VolumeName};
 pub use mkfs_options::MkfsOptions;
 pub use needs::{KernelVersion, Needs, SectorSize, Unmet};
+pub use ownership::{Cause, Custody, Failover, Generation, Owner, Phase, Tombstone, Trash, show_duration};
 pub use parameters::{
     CLUSTER_KEY, Map, ParameterError, Parameters, PoolName, check_snapshot_parameters, claim_of, filesystem_of,
     is_from_sidecar, placement_of, prefixed_filesystem_of,
 };
-pub use problem::{Ailment, Problem};
+pub use problem::{Problem, Reason};
 pub use quantity::{parse_count, parse_duration, parse_quantity};
-pub use record::{Birth, Filling, Shape, Version, Volume};
+pub use record::{Birth, Progress, Shape, Version, Volume};
 pub use settings::{Change, Limit, LimitKind, Limits, Provisioning, Settings};
 pub use size::{Bytes, DEFAULT_SIZE, SizeError, SizeRange};
 pub use text::{Quoted, did_you_mean};

@@ -55,8 +55,8 @@ pub enum Unmet {
 
 impl Needs {
     /// Those of a copy that is used as `kind`. As a block device, a filesystem need not mount.
-    pub fn as_kind(self, kind: super::Kind) -> Self {
-        Self { oldest_kernel: self.oldest_kernel.filter(|_| kind != super::Kind::Block), ..self }
+    pub fn as_kind(self, kind: super::AccessType) -> Self {
+        Self { oldest_kernel: self.oldest_kernel.filter(|_| kind != super::AccessType::Block), ..self }
     }
 
     /// What is `None` is unknown, and taken on trust.

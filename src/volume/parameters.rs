@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, num::NonZeroU64, str::FromStr, time::Durat
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Change, Failover, Filesystem, Kind, Limit, LimitKind, MkfsOptions, Provisioning, Quoted, Settings,
+    AccessType, Change, Failover, Filesystem, Limit, LimitKind, MkfsOptions, Provisioning, Quoted, Settings,
     UnknownFilesystem, did_you_mean, parse_count, parse_duration, parse_quantity, settings::LimitChange,
     topology::is_label_value,
 };
@@ -88,7 +88,7 @@ pub struct Parameters {
 }
 
 impl Parameters {
-    pub fn parse(kind: Kind, parameters: &Map, mutable: &Map) -> Result<Self, ParameterError> {
+    pub fn parse(kind: AccessType, parameters: &Map, mutable: &Map) -> Result<Self, ParameterError> {
         let mut parsed = Self::default();
         let mut rest = Vec::new();
         for (key, value) in entries(parameters) {

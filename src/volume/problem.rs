@@ -2,7 +2,7 @@
 
 /// Its name is the reason in CSI's health calls.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Ailment {
+pub enum Reason {
     NodeUnreachable,
     PoolUnavailable,
     RecordDamaged,
@@ -21,11 +21,11 @@ pub enum Ailment {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Problem {
-    pub ailment: Ailment,
+    pub ailment: Reason,
     pub message: String,
 }
 
-impl Ailment {
+impl Reason {
     pub fn because(self, message: impl ToString) -> Problem {
         Problem { ailment: self, message: message.to_string() }
     }

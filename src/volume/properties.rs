@@ -9,8 +9,8 @@ use super::*;
 
 const LIMIT_KEYS: [&str; 6] = ["iops", "readIops", "writeIops", "throughput", "readThroughput", "writeThroughput"];
 
-fn kinds() -> impl Strategy<Value = Kind> {
-    prop_oneof![Just(Kind::Block), prop::sample::select(Filesystem::ALL.to_vec()).prop_map(Kind::Mount)]
+fn kinds() -> impl Strategy<Value = AccessType> {
+    prop_oneof![Just(AccessType::Block), prop::sample::select(Filesystem::ALL.to_vec()).prop_map(AccessType::Mount)]
 }
 
 fn mutable_maps() -> impl Strategy<Value = Map> {
@@ -22,7 +22,7 @@ fn mutable_maps() -> impl Strategy<Value = Map> {
     })
 }
 
-fn request(kind: Kind, range: SizeRange, parameters: &Map, mutable: &Map) -> CreateRequest {
+fn request(kind: AccessType, range: SizeRange, parameters: &Map, mutable: &Map) -> CreateRequest {
     CreateRequest {
         name: "data".parse().unwrap(),
         kind,
@@ -44,7 +44,7 @@ fn create(request: &CreateRequest) -> Volume {
 }
 
 fn plain(parameters: &Map) -> CreateRequest {
-    request(Kind::Block, SizeRange::default(), parameters, &Map::new())
+    request(AccessType::Block, SizeRange::default(), parameters, &Map::new())
 }
 
 proptest! {
@@ -70,7 +70,7 @@ proptest! {
         let mut respelled: Map = volume.effective_parameters().into_iter().map(|(key, value)| (key, format!(" {value} "))).collect();
         respelled.insert("csi.storage.k8s.io/pvc/name".into(), "other".into());
         prop_assert!(volume.satisfies(&plain(&respelled)).is_ok());
-        prop_assert!(volume.satisfies(&request(Kind::Block, SizeRange::default(), &Map::new(), &map)).is_ok());
+        prop_assert!(volume.satisfies(&request(AccessType::Block, SizeRange::default(), &Map::new(), &map)).is_ok());
     }
 
     #[test]
@@ -139,7 +139,7 @@ proptest! {
         let location = Location::of(&node);
         prop_assert!(topology::is_label_value(location.as_str()));
         prop_assert_ne!(&location, &Location::of(&format!("{node}x")));
-        let id = VolumeId::new(Sort::Volume, &location, &PoolName::default(), PoolTag(tag), &name.parse().unwrap(), random);
+        let id = VolumeId::new(IdType::Volume, &location, &PoolName::default(), PoolTag(tag), &name.parse().unwrap(), random);
         prop_assert!(id.to_string().len() <= 128);
         prop_assert_eq!(id.to_string().parse::<VolumeId>().unwrap(), id);
     }

@@ -3,8 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Bytes, CreateRequest, Custody, Failover, FilesystemNotes, Generation, Kind, Location, Map, MkfsOptions, Needs,
-    Parameters, Phase, PoolName, PoolTag, Provisioning, Settings, Sort, Tombstone, Trash, VolumeId, VolumeName,
+    AccessType, Bytes, CreateRequest, Custody, Failover, FilesystemNotes, Generation, IdType, Location, Map,
+    MkfsOptions, Needs, Parameters, Phase, PoolName, PoolTag, Provisioning, Settings, Tombstone, Trash, VolumeId,
+    VolumeName,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -15,7 +16,7 @@ pub struct Volume {
     pub node: Location,
     pub pool: PoolName,
     /// A filesystem here means "was formatted": the record is written only after `mkfs`.
-    pub kind: Kind,
+    pub kind: AccessType,
     pub mkfs_options: MkfsOptions,
     pub claim: Option<String>,
     pub created_unix_nanos: u64,
@@ -37,7 +38,7 @@ pub struct Volume {
     pub source: Option<VolumeId>,
     /// Present until the copy is whole.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub filling: Option<Filling>,
+    pub filling: Option<Progress>,
     /// Stands for the data as another node was offered it. Dropped before anything can write.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lent: Option<Version>,
@@ -64,7 +65,7 @@ pub struct Volume {
 pub struct Version(pub u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Filling {
+pub struct Progress {
     /// `None` for a source that may have changed since, so that the copy cannot be resumed.
     pub version: Option<Version>,
     /// All below this offset is durable.
@@ -75,7 +76,7 @@ pub struct Filling {
 /// What a copy takes over from its source.
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
-    pub kind: Kind,
+    pub kind: AccessType,
     pub size: Bytes,
     pub filesystem_size: Bytes,
     pub needs: Needs,
@@ -100,7 +101,7 @@ impl Volume {
         };
         let settings = request.parameters.settings();
         Self {
-            id: VolumeId::new(Sort::Volume, &birth.node, pool, birth.tag, &request.name, birth.random),
+            id: VolumeId::new(IdType::Volume, &birth.node, pool, birth.tag, &request.name, birth.random),
             name: request.name.clone(),
             node: birth.node,
             pool: pool.clone(),
@@ -131,7 +132,7 @@ impl Volume {
     pub fn snapshot(&self, name: &VolumeName, birth: Birth) -> Self {
         let settings = Settings { provisioning: self.settings.provisioning, ..Settings::default() };
         Self {
-            id: VolumeId::new(Sort::Snapshot, &birth.node, &self.pool, birth.tag, name, birth.random),
+            id: VolumeId::new(IdType::Snapshot, &birth.node, &self.pool, birth.tag, name, birth.random),
             name: name.clone(),
             node: birth.node,
             created_unix_nanos: birth.unix_nanos,
@@ -165,7 +166,7 @@ impl Volume {
 
     /// A snapshot's time is that of its content: nothing in it was written later.
     pub fn note_cut(&mut self, unix_nanos: u64) {
-        if self.id.sort() == Sort::Snapshot {
+        if self.id.id_type() == IdType::Snapshot {
             self.created_unix_nanos = unix_nanos;
         }
     }
@@ -206,7 +207,7 @@ impl Volume {
 
     /// Whether its writes must never lack space. Nothing writes to a snapshot.
     pub fn is_reserved(&self) -> bool {
-        self.id.sort() == Sort::Volume && self.settings.provisioning == Provisioning::Thick
+        self.id.id_type() == IdType::Volume && self.settings.provisioning == Provisioning::Thick
     }
 
     pub fn effective_parameters(&self) -> Map {
@@ -225,7 +226,8 @@ impl Volume {
 
     /// What the filesystem has yet to grow by.
     pub fn pending_growth(&self) -> Option<Bytes> {
-        (self.kind != Kind::Block && self.filesystem_size < self.size).then(|| self.size.minus(self.filesystem_size))
+        (self.kind != AccessType::Block && self.filesystem_size < self.size)
+            .then(|| self.size.minus(self.filesystem_size))
     }
 
     /// The size to give for a snapshot: Kubernetes restores into no claim that asks for less. 0 is unknown.

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::Kind;
+use super::AccessType;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Bytes(pub u64);
@@ -61,7 +61,7 @@ pub enum SizeError {
         "capacity_range: the smallest {kind} volume that would do has {smallest}, above limit_bytes \
          {limit} (sizes are whole multiples of {step}, from {})", .kind.minimum_size()
     )]
-    AboveLimit { kind: Kind, smallest: Bytes, limit: Bytes, step: Bytes },
+    AboveLimit { kind: AccessType, smallest: Bytes, limit: Bytes, step: Bytes },
     #[error("capacity_range: the volume has {size}, above limit_bytes {limit}, and cannot shrink")]
     Shrink { size: Bytes, limit: Bytes },
     #[error("capacity_range: the source has {source_size}, above limit_bytes {limit}, and a copy cannot be smaller")]
@@ -99,7 +99,7 @@ impl SizeRange {
         self.required() <= size && self.limit.is_none_or(|limit| size <= limit)
     }
 
-    pub fn size_for_new(&self, kind: Kind, step: Bytes) -> Result<Bytes, SizeError> {
+    pub fn size_for_new(&self, kind: AccessType, step: Bytes) -> Result<Bytes, SizeError> {
         let default = self.limit.map_or(DEFAULT_SIZE, |limit| limit.round_down(step).min(DEFAULT_SIZE));
         let smallest = self.required.unwrap_or(default).max(kind.minimum_size()).round_up(step);
         match self.limit {
@@ -109,7 +109,7 @@ impl SizeRange {
     }
 
     /// A copy is never smaller than its source, and by default no larger.
-    pub fn size_for_copy(&self, kind: Kind, source: Bytes, step: Bytes) -> Result<Bytes, SizeError> {
+    pub fn size_for_copy(&self, kind: AccessType, source: Bytes, step: Bytes) -> Result<Bytes, SizeError> {
         match self.limit {
             Some(limit) if source > limit => Err(SizeError::BelowSource { source_size: source, limit }),
             limit => Self { required: Some(self.required().max(source)), limit }.size_for_new(kind, step),
@@ -117,7 +117,7 @@ impl SizeRange {
     }
 
     /// A volume that is large enough already keeps its size.
-    pub fn size_after_growth(&self, kind: Kind, size: Bytes, step: Bytes) -> Result<Bytes, SizeError> {
+    pub fn size_after_growth(&self, kind: AccessType, size: Bytes, step: Bytes) -> Result<Bytes, SizeError> {
         match self.limit {
             Some(limit) if size > limit => Err(SizeError::Shrink { size, limit }),
             _ if self.required() <= size => Ok(size),

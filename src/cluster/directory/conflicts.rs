@@ -6,7 +6,7 @@
 use std::{cmp::Reverse, fmt};
 
 use super::{Directory, Held};
-use crate::volume::{Location, Sort, VolumeId};
+use crate::volume::{IdType, Location, VolumeId};
 
 #[derive(Debug, thiserror::Error)]
 pub struct Conflict {
@@ -19,7 +19,7 @@ pub struct Conflict {
 impl fmt::Display for Conflict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let nodes: Vec<_> = self.nodes.iter().map(Location::as_str).collect();
-        write!(f, "conflict: the nodes {} each have the {} {}, and ", nodes.join(" and "), self.id.sort(), self.id)?;
+        write!(f, "conflict: the nodes {} each have the {} {}, and ", nodes.join(" and "), self.id.id_type(), self.id)?;
         match &self.owner {
             Some(owner) => write!(f, "the copy on {owner} is the one in use"),
             None => f.write_str("none is used until all but one are removed; see `berth doctor`"),
@@ -29,7 +29,7 @@ impl fmt::Display for Conflict {
 
 /// Trash keeps the custody that it had, and goes nowhere.
 fn is_pinned(id: VolumeId, (_, copy): &Held) -> bool {
-    copy.custody.is_none() || id.sort() != Sort::Volume
+    copy.custody.is_none() || id.id_type() != IdType::Volume
 }
 
 fn is_at_home((node, copy): &Held) -> bool {

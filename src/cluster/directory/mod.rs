@@ -16,7 +16,7 @@ use super::{Address, RouteError, link::Link};
 use crate::{
     proto::berth,
     volume::{
-        Ailment, Bytes, Digest, Location, Map, Needs, PoolName, Provisioning, Selection, Sort, VolumeId, VolumeName,
+        Bytes, Digest, IdType, Location, Map, Needs, PoolName, Provisioning, Reason, Selection, VolumeId, VolumeName,
     },
 };
 
@@ -210,9 +210,9 @@ impl Directory {
     }
 
     /// The volumes with this name, or with its digest and an unreadable record, newest first.
-    fn namesakes(&self, sort: Sort, digest: Digest, name: &str) -> Vec<(VolumeId, &berth::Volume)> {
-        let all = self.all(VolumeId::range_of(sort, digest)).map(|(id, (_, volume))| (id, volume));
-        let all = all.filter(|(_, volume)| !volume.condemned && sort != Sort::Trash);
+    fn namesakes(&self, id_type: IdType, digest: Digest, name: &str) -> Vec<(VolumeId, &berth::Volume)> {
+        let all = self.all(VolumeId::range_of(id_type, digest)).map(|(id, (_, volume))| (id, volume));
+        let all = all.filter(|(_, volume)| !volume.condemned && id_type != IdType::Trash);
         let mut found: Vec<_> = all.filter(|(_, volume)| volume.name == name || volume.name.is_empty()).collect();
         found.sort_by_key(|(_, volume)| Reverse((volume.name.is_empty(), volume.created_unix_nanos)));
         found
@@ -231,12 +231,12 @@ impl Directory {
         self.volumes.range(ids).filter_map(|(id, copies)| Some((*id, copies.first()?)))
     }
 
-    pub fn named(&self, sort: Sort, name: &VolumeName) -> Option<VolumeId> {
-        self.namesakes(sort, name.digest_as(sort), name.as_str()).first().map(|(id, _)| *id)
+    pub fn named(&self, id_type: IdType, name: &VolumeName) -> Option<VolumeId> {
+        self.namesakes(id_type, name.digest_as(id_type), name.as_str()).first().map(|(id, _)| *id)
     }
 
     fn clash(&self, id: VolumeId) -> Option<String> {
-        let namesakes = self.namesakes(id.sort(), id.name_digest(), &self.volume(id)?.1.name);
+        let namesakes = self.namesakes(id.id_type(), id.name_digest(), &self.volume(id)?.1.name);
         let (_, other) = namesakes.iter().find(|(other, _)| *other != id)?;
         let meant = if namesakes[0].0 == id { "this one" } else { "that one" };
         Some(format!(
@@ -246,8 +246,8 @@ impl Directory {
     }
 
     pub fn note_clash(&self, id: VolumeId, volume: &mut berth::Volume) {
-        add_problem(volume, Ailment::NameClash, self.clash(id));
-        add_problem(volume, Ailment::Conflict, self.conflict(id).map(|conflict| conflict.to_string()));
+        add_problem(volume, Reason::NameClash, self.clash(id));
+        add_problem(volume, Reason::Conflict, self.conflict(id).map(|conflict| conflict.to_string()));
     }
 
     /// The copies on `node`, or else those that count. Those out of reach are listed as such.
@@ -262,8 +262,8 @@ impl Directory {
                     .unwrap_or_default(),
             );
             let unconfirmed = self.node(holder).is_some_and(|state| state.unconfirmed.contains(id));
-            add_problem(&mut volume, Ailment::NodeUnreachable, self.link(holder).err().map(|error| error.to_string()));
-            add_problem(&mut volume, Ailment::PoolUnavailable, unconfirmed.then(|| "its pool is unavailable".into()));
+            add_problem(&mut volume, Reason::NodeUnreachable, self.link(holder).err().map(|error| error.to_string()));
+            add_problem(&mut volume, Reason::PoolUnavailable, unconfirmed.then(|| "its pool is unavailable".into()));
             self.note_clash(*id, &mut volume);
             volume
         };
@@ -282,7 +282,7 @@ fn release(distinct: &mut HashSet<Arc<Map>>, parameters: Option<Arc<Map>>) {
     }
 }
 
-fn add_problem(volume: &mut berth::Volume, ailment: Ailment, problem: Option<String>) {
+fn add_problem(volume: &mut berth::Volume, ailment: Reason, problem: Option<String>) {
     let Some(problem) = problem else { return };
     volume.ailments.push(ailment.into());
     volume.problem = if volume.problem.is_empty() { problem } else { format!("{}; {problem}", volume.problem) };
@@ -295,7 +295,7 @@ mod tests {
     #[tokio::test]
     async fn a_node_has_left_once_its_address_and_its_volumes_are_gone() {
         let (node, address) = (Location::of("a"), "127.0.0.1:1".parse::<Address>().unwrap());
-        let id = VolumeId::starting_at(Sort::Volume, None).start().to_owned();
+        let id = VolumeId::starting_at(IdType::Volume, None).start().to_owned();
         let channel = tonic::transport::Endpoint::from_static("http://127.0.0.1:1").connect_lazy();
         let link = Link::new(node.clone(), address.clone(), channel, tokio::sync::watch::channel(0).1);
         let changed = vec![berth::Volume { id: id.into(), ..Default::default() }];

@@ -137,7 +137,7 @@ impl Kubernetes {
 
     async fn act_on(&self, finding: &Finding, about: &ObjectReference) {
         let Finding { id, node, volume, verdict, evidence } = finding;
-        let what = format!("The {} {:?} ({id}) on {node}", id.sort(), volume.name);
+        let what = format!("The {} {:?} ({id}) on {node}", id.id_type(), volume.name);
         let left_because = match if *verdict == Verdict::Report {
             Err("it may have been kept on purpose".into())
         } else {

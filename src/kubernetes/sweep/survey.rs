@@ -9,7 +9,7 @@ use super::census::Census;
 use crate::{
     kubernetes::{ApiError, Kubernetes},
     proto::berth::{self, admin_client::AdminClient},
-    volume::{Location, Sort, VolumeId},
+    volume::{IdType, Location, VolumeId},
 };
 
 /// Such a volume is kept, and still counts towards the alarm.
@@ -57,12 +57,12 @@ impl Kubernetes {
         // Taken before the lists, so that nothing is younger than they are.
         let all: Vec<_> = {
             let directory = self.cluster.directory();
-            let all = [Sort::Volume, Sort::Snapshot]
+            let all = [IdType::Volume, IdType::Snapshot]
                 .into_iter()
-                .flat_map(|sort| directory.all(VolumeId::starting_at(sort, None)));
+                .flat_map(|id_type| directory.all(VolumeId::starting_at(id_type, None)));
             all.map(|(id, (_, volume))| (id, volume.cluster == *identity)).collect()
         };
-        let with_snapshots = all.iter().any(|(id, is_ours)| *is_ours && id.sort() == Sort::Snapshot);
+        let with_snapshots = all.iter().any(|(id, is_ours)| *is_ours && id.id_type() == IdType::Snapshot);
         let census = Census::take(&self.client, floor, with_snapshots).await?;
         let mut findings: Vec<_> = all.iter().filter_map(|(id, _)| self.judge(*id, identity, &census)).collect();
 
@@ -114,7 +114,7 @@ impl Kubernetes {
         let (verdict, evidence) = match doubts.into_iter().find(|(holds, _)| *holds) {
             Some((_, why)) => (Verdict::Keep, why.into()),
             None => {
-                let kind = if id.sort() == Sort::Volume { "PersistentVolume" } else { "VolumeSnapshotContent" };
+                let kind = if id.id_type() == IdType::Volume { "PersistentVolume" } else { "VolumeSnapshotContent" };
                 let (verdict, data) = match volume.untouched {
                     true => (Verdict::Erase, "has never held data"),
                     false => (if options.trashes_data { Verdict::Trash } else { Verdict::Report }, "has held data"),
@@ -127,7 +127,7 @@ impl Kubernetes {
     }
 
     async fn use_of(&self, finding: &Finding) -> Option<String> {
-        if finding.id.sort() != Sort::Volume {
+        if finding.id.id_type() != IdType::Volume {
             return None;
         }
         let link = self.cluster.directory().link(&finding.node);

@@ -74,7 +74,7 @@ pub fn oldest_kernel(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::volume::{Kind, MkfsOptions};
+    use crate::volume::{AccessType, MkfsOptions};
 
     #[test]
     fn the_flags_that_mkfs_sets_are_found() {
@@ -90,7 +90,7 @@ mod tests {
             super::super::format(
                 filesystem,
                 file.path(),
-                &MkfsOptions::parse(Kind::Mount(filesystem), options).unwrap(),
+                &MkfsOptions::parse(AccessType::Mount(filesystem), options).unwrap(),
             )
             .unwrap();
             let found =

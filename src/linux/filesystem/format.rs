@@ -160,10 +160,10 @@ fn first_version(text: &str) -> Option<Version> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::volume::Kind;
+    use crate::volume::AccessType;
 
     fn line(filesystem: Filesystem, options: &str, tools: Version) -> String {
-        arguments(filesystem, &MkfsOptions::parse(Kind::Mount(filesystem), options).unwrap(), tools).join(" ")
+        arguments(filesystem, &MkfsOptions::parse(AccessType::Mount(filesystem), options).unwrap(), tools).join(" ")
     }
 
     #[test]

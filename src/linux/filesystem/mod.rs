@@ -23,7 +23,7 @@ use nix::{errno::Errno, sys::statvfs::statvfs};
 
 use super::command::CommandError;
 use super::{Device, Doing, Mount, SysError, sys};
-use crate::volume::{Bytes, Filesystem, Kind, Volume};
+use crate::volume::{AccessType, Bytes, Filesystem, Volume};
 pub use features::oldest_kernel;
 pub use format::{FormatError, format, kernel_version};
 pub use free_space::used_blocks;
@@ -56,8 +56,8 @@ fn needs_small_sectors(filesystem: Filesystem, device: &Path) -> Result<bool, Sy
 }
 
 /// Lets a copy be mounted beside its source. ext4 needs nothing, and XFS only a mount option.
-pub fn set_apart(copy: &Volume, data: &Path) -> Result<(), SysError> {
-    if copy.kind == Kind::Mount(Filesystem::Btrfs) && copy.source.is_some() {
+pub fn renew_uuid(copy: &Volume, data: &Path) -> Result<(), SysError> {
+    if copy.kind == AccessType::Mount(Filesystem::Btrfs) && copy.source.is_some() {
         btrfs_identity::renew(data, copy.size, copy.id)
     } else {
         Ok(())

@@ -6,7 +6,7 @@ use super::{DATA, DirPool, SCRATCH, SHARED, classify};
 use crate::{
     linux::{self, Doing, SysError, durable, extents, image::Image},
     pool::{Hold, Pause, Pool, PoolError, Prepare, Still},
-    volume::{Bytes, Sort, Volume},
+    volume::{Bytes, IdType, Volume},
 };
 
 impl DirPool {
@@ -46,7 +46,7 @@ impl DirPool {
         if endangers_thick || self.blank_for_reflink().map_err(classify)?.is_none() {
             return Ok(false);
         }
-        let both_owe = [source, &*copy].iter().all(|it| it.id.sort() == Sort::Volume) && self.is_on_btrfs;
+        let both_owe = [source, &*copy].iter().all(|it| it.id.id_type() == IdType::Volume) && self.is_on_btrfs;
         let unseen = if both_owe {
             self.sharing.borrow(source.size, || hold.ledger.spare(self))?
         } else {

@@ -28,7 +28,7 @@ use super::{
 };
 use crate::{
     linux::{Device, Doing, SysError, durable, extents, filesystem::UndoFiles, image::Image},
-    volume::{Bytes, Location, PoolTag, Provisioning, SectorSize, Title, Volume, VolumeId},
+    volume::{Bytes, Location, Owner, PoolTag, Provisioning, SectorSize, Volume, VolumeId},
 };
 
 const VOLUMES: &str = "volumes";
@@ -271,11 +271,11 @@ impl Pool for DirPool {
         durable::sync_parent(&new).inspect_err(|_| drop(fs::rename(&new, &old)))
     }
 
-    fn forwarding(&self, id: VolumeId) -> Result<Option<Title>, Damage> {
+    fn forwarding(&self, id: VolumeId) -> Result<Option<Owner>, Damage> {
         record::read_if_present(&self.dir(MOVED, id))
     }
 
-    fn set_forwarding(&self, id: VolumeId, to: Option<&Title>) -> Result<(), SysError> {
+    fn set_forwarding(&self, id: VolumeId, to: Option<&Owner>) -> Result<(), SysError> {
         let Some(to) = to else { return durable::remove(&self.dir(MOVED, id)) };
         durable::create_dir(&self.root.join(MOVED))?;
         durable::replace(&self.dir(MOVED, id), &record::encode(to)?)

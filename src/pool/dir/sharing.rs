@@ -17,7 +17,7 @@ use rangemap::RangeSet;
 
 use crate::{
     linux::{DeviceNumber, Doing, MountTable, SysError, extents},
-    volume::{Bytes, Sort, VolumeId},
+    volume::{Bytes, IdType, VolumeId},
 };
 
 const SHORTEST_LIFE: Duration = Duration::from_secs(30);
@@ -126,7 +126,7 @@ impl Sharing {
         for id in std::mem::take(&mut sharers) {
             let path = data_of(id);
             let Some(file) = File::open(&path).if_present("open", &path)? else { continue };
-            let may_keep = id.sort() == Sort::Snapshot || !extents::is_on_btrfs(&file).at("inspect", &path)?;
+            let may_keep = id.id_type() == IdType::Snapshot || !extents::is_on_btrfs(&file).at("inspect", &path)?;
             for range in extents::shared(&file).at("map", &path)?.into_iter().filter(|range| !range.is_empty()) {
                 held += range.end - range.start;
                 on_disk.extend(may_keep.then_some(range));

@@ -8,7 +8,7 @@ use super::{
 use crate::{
     linux::{self, Device, SysError, filesystem, image::Image, thin_map},
     pool::{Pause, PoolError, Prepare, Still},
-    volume::{Bytes, Filesystem, Kind, Provisioning, Volume},
+    volume::{AccessType, Bytes, Filesystem, Provisioning, Volume},
 };
 
 /// The room for what a thick volume overwrites during a copy is this, and a fifth of its size.
@@ -32,7 +32,7 @@ impl Turn<'_> {
     /// Returns a time just after the cut.
     fn snapshot(&mut self, source: &Volume, name: &str, flags: &str, pause: Pause) -> Result<u64, SysError> {
         // Device-mapper freezes the other two itself, and older kernels refuse a second freeze.
-        let _paused = (source.kind == Kind::Mount(Filesystem::Btrfs)).then(pause).transpose()?;
+        let _paused = (source.kind == AccessType::Mount(Filesystem::Btrfs)).then(pause).transpose()?;
         let origin = self.group.path_of(&source.id.to_string());
         let taken = self.change(&format!("lvcreate --snapshot {flags} --addtag {} -n {name} {origin}", tags::SCRATCH));
         // An LVM that was killed at its deadline leaves the volume suspended.
@@ -89,7 +89,7 @@ impl LvmPool {
                 thin_map::read(device).map(Some)
             }
             // A damaged filesystem may take blocks for free that hold data.
-            (Provisioning::Thick, Kind::Mount(kind)) if volume.filesystem.damage.is_none() => {
+            (Provisioning::Thick, AccessType::Mount(kind)) if volume.filesystem.damage.is_none() => {
                 image.drop_cache().and_then(|()| filesystem::used_blocks(kind, &image.path, volume.size))
             }
             (Provisioning::Thick, _) => Ok(None),

@@ -34,7 +34,7 @@ use crate::{
     linux::{
         self, Device, Doing, SysError, durable, filesystem::UndoFiles, image::Image, lvm_shell::LOCK_DIR, mapper, wipe,
     },
-    volume::{Bytes, Generation, Location, PoolTag, Provisioning, SectorSize, Title, Volume, VolumeId},
+    volume::{Bytes, Generation, Location, Owner, PoolTag, Provisioning, SectorSize, Volume, VolumeId},
 };
 
 /// How long opening waits for disks that are quick to wipe.
@@ -313,11 +313,11 @@ impl Pool for LvmPool {
         old.remove().or(Ok(()))
     }
 
-    fn forwarding(&self, id: VolumeId) -> Result<Option<Title>, Damage> {
+    fn forwarding(&self, id: VolumeId) -> Result<Option<Owner>, Damage> {
         let (state, prefix) = (self.group.state.lock(), tags::forwarding_prefix(id));
         let parse = |text: &str| {
             let (generation, node) = text.split_once(':')?;
-            Some(Title { node: Location::of(node), generation: Generation(generation.parse().ok()?) })
+            Some(Owner { node: Location::of(node), generation: Generation(generation.parse().ok()?) })
         };
         state
             .layout
@@ -328,7 +328,7 @@ impl Pool for LvmPool {
             .transpose()
     }
 
-    fn set_forwarding(&self, id: VolumeId, to: Option<&Title>) -> Result<(), SysError> {
+    fn set_forwarding(&self, id: VolumeId, to: Option<&Owner>) -> Result<(), SysError> {
         let (mut turn, prefix) = (self.group.turn()?, tags::forwarding_prefix(id));
         let new = to.map(|to| format!("{prefix}{}:{}", to.generation, to.node));
         let all = self.group.state.lock().layout.tags.clone();

@@ -2,13 +2,13 @@
 
 use tonic::Request;
 
-use super::{Routed, call::Reply, catalogue::Catalogue, reply, request, status::Refusal};
+use crate::rpc::{Routed, call::Reply, catalogue::Catalogue, reply, request, status::Refusal};
 use crate::{
     cluster::{Link, RouteError},
     kubernetes::Kubernetes,
     node::{Check, Level, NodeError},
     proto::berth::{self, admin_client::AdminClient, admin_server::Admin},
-    volume::{Location, Sort, VolumeId, VolumeName},
+    volume::{IdType, Location, VolumeId, VolumeName},
 };
 
 impl Routed {
@@ -33,11 +33,11 @@ impl Routed {
     /// The node knows only its own names.
     fn expect_free_name(&self, id: VolumeId, new_name: Option<VolumeName>) -> Result<(), Refusal> {
         let directory = self.cluster.directory();
-        let (_, kept) = directory.volume(id).ok_or(RouteError::NotFound(Sort::Trash))?;
+        let (_, kept) = directory.volume(id).ok_or(RouteError::NotFound(IdType::Trash))?;
         let Some(deleted) = &kept.deleted else { return Ok(()) };
-        let sort = deleted.was.parse().map_or(Sort::Volume, |was: VolumeId| was.sort());
+        let id_type = deleted.was.parse().map_or(IdType::Volume, |was: VolumeId| was.id_type());
         let name = new_name.or_else(|| kept.name.parse().ok().filter(|_| !deleted.is_old_copy));
-        name.filter(|name| directory.named(sort, name).is_some())
+        name.filter(|name| directory.named(id_type, name).is_some())
             .map_or(Ok(()), |name| Err(NodeError::NameTaken(name).into()))
     }
 }
@@ -45,23 +45,23 @@ impl Routed {
 #[tonic::async_trait]
 impl Admin for Routed {
     async fn list_volumes(&self, call: Request<berth::ListVolumesRequest>) -> Reply<berth::ListVolumesResponse> {
-        self.answer_admin_list("Admin.ListVolumes", Sort::Volume, call.get_ref()).await
+        self.answer_admin_list("Admin.ListVolumes", IdType::Volume, call.get_ref()).await
     }
 
     async fn get_volume(&self, call: Request<berth::GetVolumeRequest>) -> Reply<berth::VolumeDetail> {
-        self.answer_admin_get("Admin.GetVolume", Sort::Volume, &call.get_ref().volume).await
+        self.answer_admin_get("Admin.GetVolume", IdType::Volume, &call.get_ref().volume).await
     }
 
     async fn list_snapshots(&self, call: Request<berth::ListVolumesRequest>) -> Reply<berth::ListVolumesResponse> {
-        self.answer_admin_list("Admin.ListSnapshots", Sort::Snapshot, call.get_ref()).await
+        self.answer_admin_list("Admin.ListSnapshots", IdType::Snapshot, call.get_ref()).await
     }
 
     async fn get_snapshot(&self, call: Request<berth::GetVolumeRequest>) -> Reply<berth::VolumeDetail> {
-        self.answer_admin_get("Admin.GetSnapshot", Sort::Snapshot, &call.get_ref().volume).await
+        self.answer_admin_get("Admin.GetSnapshot", IdType::Snapshot, &call.get_ref().volume).await
     }
 
     async fn list_deleted(&self, call: Request<berth::ListVolumesRequest>) -> Reply<berth::ListVolumesResponse> {
-        self.answer_admin_list("Admin.ListDeleted", Sort::Trash, call.get_ref()).await
+        self.answer_admin_list("Admin.ListDeleted", IdType::Trash, call.get_ref()).await
     }
 
     async fn undelete(&self, call: Request<berth::UndeleteRequest>) -> Reply<berth::Volume> {
@@ -78,7 +78,7 @@ impl Admin for Routed {
     async fn purge(&self, call: Request<berth::GetVolumeRequest>) -> Reply<berth::Done> {
         let asked = call.get_ref();
         let work = async {
-            let link = self.cluster.route(request::id_of(Sort::Trash, &asked.volume)?)?;
+            let link = self.cluster.route(request::id_of(IdType::Trash, &asked.volume)?)?;
             Ok(link.change(AdminClient::new(link.channel()).purge(asked.clone())).await?)
         };
         self.calls.change("Admin.Purge", &asked.volume, work).await

@@ -10,7 +10,7 @@ use tokio::{
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 
-use super::{Routed, agent::Sender, request, status::Refusal};
+use crate::rpc::{Routed, peer::agent::Sender, request, status::Refusal};
 use crate::{
     cluster::{Link, RouteError},
     kubernetes::Kubernetes,
@@ -32,10 +32,10 @@ struct Line {
 
 /// The node's end.
 #[derive(Default)]
-pub struct Petitioner(Mutex<Vec<Arc<Line>>>);
+pub struct Consents(Mutex<Vec<Arc<Line>>>);
 
 /// Fails the waiting petitions however the stream ends.
-struct Attached<'a>(&'a Petitioner, Arc<Line>);
+struct Attached<'a>(&'a Consents, Arc<Line>);
 
 impl Drop for Attached<'_> {
     fn drop(&mut self) {
@@ -59,7 +59,7 @@ impl Line {
     }
 }
 
-impl Petitioner {
+impl Consents {
     pub async fn attach(self: Arc<Self>, petitions: Sender<berth::Petition>, mut rulings: Streaming<berth::Ruling>) {
         let attached = Attached(&self, Arc::new(Line { petitions, waiting: Mutex::default() }));
         self.0.lock().push(attached.1.clone());
@@ -70,7 +70,7 @@ impl Petitioner {
     }
 
     /// Asks a controller, if a stage was refused for a reason that one can remove.
-    pub async fn appeal(&self, id: VolumeId, refusal: NodeError) -> Result<Generation, Refusal> {
+    pub async fn ask_after(&self, id: VolumeId, refusal: NodeError) -> Result<Generation, Refusal> {
         use NodeError::*;
         let last_word = match refusal {
             NeedsConsent(_) => NeedsConsent("none answers"),

@@ -1,22 +1,15 @@
 //! The gRPC edge: protobuf in, typed requests out, and one exhaustive map from errors to codes.
 
 mod admin;
-mod agent;
 mod call;
 mod catalogue;
-mod controller;
-mod custodian;
-mod health;
-mod identity;
-mod inventory;
+mod csi;
 mod metrics;
-mod node;
 mod page;
-mod petitions;
+mod peer;
 mod reply;
 mod request;
-mod routed;
-mod routed_admin;
+mod routed_status;
 mod socket;
 mod sources;
 mod status;
@@ -24,16 +17,17 @@ mod status;
 use std::{path::PathBuf, sync::Arc};
 
 pub use call::Calls;
-pub use identity::DriverName;
+use csi::identity;
+pub use csi::{identity::DriverName, routed::Routed};
 pub use metrics::{ClusterMetrics, NodeMetrics};
+pub use peer::transfer::Transfers;
+use peer::{agent, consent};
 pub use reply::{check, content_source, disk, topology};
-pub use routed::Routed;
 pub use socket::Endpoint;
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 
 use crate::{
-    cluster::Transfers,
     node::Node,
     proto::{
         berth::{
@@ -50,14 +44,14 @@ pub struct Local {
     pub node: Arc<Node>,
     pub calls: Calls,
     socket: PathBuf,
-    petitioner: Arc<petitions::Petitioner>,
+    consents: Arc<consent::Consents>,
     /// Whether the caller is the controller.
     is_routed: bool,
 }
 
 impl Local {
     pub fn new(node: Arc<Node>, calls: Calls, socket: PathBuf) -> Self {
-        Self { node, calls, socket, petitioner: Arc::default(), is_routed: false }
+        Self { node, calls, socket, consents: Arc::default(), is_routed: false }
     }
 
     pub fn socket_routes(&self, name: DriverName) -> Routes {

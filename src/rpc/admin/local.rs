@@ -2,7 +2,7 @@
 
 use tonic::Request;
 
-use super::{
+use crate::rpc::{
     Local,
     call::Reply,
     catalogue::Catalogue,
@@ -13,29 +13,29 @@ use crate::{
     cluster::RouteError,
     node::NodeError,
     proto::berth::{self, admin_server::Admin},
-    volume::{Location, Sort},
+    volume::{IdType, Location},
 };
 
 #[tonic::async_trait]
 impl Admin for Local {
     async fn list_volumes(&self, call: Request<berth::ListVolumesRequest>) -> Reply<berth::ListVolumesResponse> {
-        self.answer_admin_list("Admin.ListVolumes", Sort::Volume, call.get_ref()).await
+        self.answer_admin_list("Admin.ListVolumes", IdType::Volume, call.get_ref()).await
     }
 
     async fn get_volume(&self, call: Request<berth::GetVolumeRequest>) -> Reply<berth::VolumeDetail> {
-        self.answer_admin_get("Admin.GetVolume", Sort::Volume, &call.get_ref().volume).await
+        self.answer_admin_get("Admin.GetVolume", IdType::Volume, &call.get_ref().volume).await
     }
 
     async fn list_snapshots(&self, call: Request<berth::ListVolumesRequest>) -> Reply<berth::ListVolumesResponse> {
-        self.answer_admin_list("Admin.ListSnapshots", Sort::Snapshot, call.get_ref()).await
+        self.answer_admin_list("Admin.ListSnapshots", IdType::Snapshot, call.get_ref()).await
     }
 
     async fn get_snapshot(&self, call: Request<berth::GetVolumeRequest>) -> Reply<berth::VolumeDetail> {
-        self.answer_admin_get("Admin.GetSnapshot", Sort::Snapshot, &call.get_ref().volume).await
+        self.answer_admin_get("Admin.GetSnapshot", IdType::Snapshot, &call.get_ref().volume).await
     }
 
     async fn list_deleted(&self, call: Request<berth::ListVolumesRequest>) -> Reply<berth::ListVolumesResponse> {
-        self.answer_admin_list("Admin.ListDeleted", Sort::Trash, call.get_ref()).await
+        self.answer_admin_list("Admin.ListDeleted", IdType::Trash, call.get_ref()).await
     }
 
     async fn undelete(&self, call: Request<berth::UndeleteRequest>) -> Reply<berth::Volume> {
@@ -48,7 +48,7 @@ impl Admin for Local {
 
     async fn purge(&self, call: Request<berth::GetVolumeRequest>) -> Reply<berth::Done> {
         let work = async {
-            let id = request::id_of(Sort::Trash, &call.get_ref().volume)?;
+            let id = request::id_of(IdType::Trash, &call.get_ref().volume)?;
             self.node.exclusively(id, move |node| node.delete(id)).await?;
             Ok(berth::Done {})
         };

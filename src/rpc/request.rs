@@ -8,14 +8,14 @@ use crate::{
     proto::berth,
     proto::csi::{
         self,
-        volume_capability::{AccessType, access_mode::Mode},
+        volume_capability::{AccessType as WireAccessType, access_mode::Mode},
         volume_content_source::Type as SourceType,
     },
     volume::{
-        AccessMode, BadName, Bytes, CLUSTER_KEY, Change, CreateRequest, Failover, Filesystem, Kind, Map, MountOptions,
-        ParameterError, Parameters, PoolName, Provisioning, Quoted, Requirement, Segment, Shape, SizeError, SizeRange,
-        Sort, Source, UnknownFilesystem, Version, VolumeId, VolumeName, check_snapshot_parameters, claim_of,
-        filesystem_of, placement_of, prefixed_filesystem_of,
+        AccessMode, AccessType, BadName, Bytes, CLUSTER_KEY, Change, CreateRequest, Failover, Filesystem, IdType, Map,
+        MountOptions, ParameterError, Parameters, PoolName, Provisioning, Quoted, Requirement, Segment, Shape,
+        SizeError, SizeRange, Source, UnknownFilesystem, Version, VolumeId, VolumeName, check_snapshot_parameters,
+        claim_of, filesystem_of, placement_of, prefixed_filesystem_of,
     },
 };
 
@@ -51,7 +51,7 @@ pub enum RequestError {
     #[error("staging_target_path is required: stage the volume first")]
     NoStagingPath,
     #[error("there is no {} {}", .0, Quoted(.1))]
-    NoSuch(Sort, String),
+    NoSuch(IdType, String),
     #[error("the ticket is unknown, used or too old; only the controller can have one issued")]
     Ticket,
     #[error("{MOST_IN_FLIGHT} calls are running already; try again")]
@@ -72,21 +72,21 @@ pub fn required<'a>(field: &'static str, text: &'a str) -> Result<&'a str> {
 
 /// `None` for text that Berth never issued, which names a volume that is certainly absent.
 pub fn possible_id(text: &str) -> Result<Option<VolumeId>> {
-    Ok(VolumeId::parse_as(Sort::Volume, required("volume_id", text)?))
+    Ok(VolumeId::parse_as(IdType::Volume, required("volume_id", text)?))
 }
 
 pub fn possible_snapshot_id(text: &str) -> Result<Option<VolumeId>> {
-    Ok(VolumeId::parse_as(Sort::Snapshot, required("snapshot_id", text)?))
+    Ok(VolumeId::parse_as(IdType::Snapshot, required("snapshot_id", text)?))
 }
 
 pub fn snapshot_id(text: &str) -> Result<VolumeId> {
-    id_of(Sort::Snapshot, required("snapshot_id", text)?)
+    id_of(IdType::Snapshot, required("snapshot_id", text)?)
 }
 
 /// The name, and the source if Berth could have issued its id.
 pub fn snapshot(request: &csi::CreateSnapshotRequest) -> Result<(VolumeName, Option<VolumeId>)> {
     let name = request.name.parse()?;
-    let source = VolumeId::parse_as(Sort::Volume, required("source_volume_id", &request.source_volume_id)?);
+    let source = VolumeId::parse_as(IdType::Volume, required("source_volume_id", &request.source_volume_id)?);
     check_snapshot_parameters(bounded("parameters", &request.parameters)?)?;
     Ok((name, source))
 }
@@ -100,18 +100,18 @@ pub fn expect_pinned(request: &CreateRequest) -> Result<()> {
     }
 }
 
-pub fn id_of(sort: Sort, text: &str) -> Result<VolumeId> {
-    VolumeId::parse_as(sort, text).ok_or_else(|| RequestError::NoSuch(sort, text.into()))
+pub fn id_of(id_type: IdType, text: &str) -> Result<VolumeId> {
+    VolumeId::parse_as(id_type, text).ok_or_else(|| RequestError::NoSuch(id_type, text.into()))
 }
 
 /// The id, and the new name if there is one.
 pub fn undelete(request: &berth::UndeleteRequest) -> Result<(VolumeId, Option<VolumeName>)> {
     let name = Some(&request.new_name).filter(|name| !name.is_empty()).map(|name| name.parse()).transpose()?;
-    Ok((id_of(Sort::Trash, &request.id)?, name))
+    Ok((id_of(IdType::Trash, &request.id)?, name))
 }
 
 pub fn offer(request: &berth::OfferRequest) -> Result<(VolumeId, VolumeName)> {
-    let source = request.source.parse().map_err(|_| RequestError::NoSuch(Sort::Volume, request.source.clone()))?;
+    let source = request.source.parse().map_err(|_| RequestError::NoSuch(IdType::Volume, request.source.clone()))?;
     Ok((source, request.borrower.parse()?))
 }
 
@@ -124,7 +124,7 @@ pub fn ticket(ticket: &berth::Ticket) -> Result<(Address, Shape, Version)> {
 
 /// Call it last: a missing field outranks an absent volume.
 pub fn id(text: &str) -> Result<VolumeId> {
-    id_of(Sort::Volume, required("volume_id", text)?)
+    id_of(IdType::Volume, required("volume_id", text)?)
 }
 
 pub fn mount_point(field: &'static str, text: &str) -> Result<MountPoint> {
@@ -144,10 +144,10 @@ pub fn range(range: Option<&csi::CapacityRange>) -> Result<SizeRange> {
 pub fn capability(capability: Option<&csi::VolumeCapability>) -> Result<Capability> {
     let capability = capability.ok_or(RequestError::Missing("volume_capability"))?;
     let (kind, flags) = match capability.access_type.as_ref().ok_or(RequestError::Missing("access_type"))? {
-        AccessType::Block(_) => (Some(Kind::Block), MountFlags::parse(&[])?),
-        AccessType::Mount(mount) => {
+        WireAccessType::Block(_) => (Some(AccessType::Block), MountFlags::parse(&[])?),
+        WireAccessType::Mount(mount) => {
             let named = Some(&mount.fs_type).filter(|name| !name.is_empty());
-            (named.map(|name| name.parse().map(Kind::Mount)).transpose()?, MountFlags::parse(&mount.mount_flags)?)
+            (named.map(|name| name.parse().map(AccessType::Mount)).transpose()?, MountFlags::parse(&mount.mount_flags)?)
         }
     };
     let mode = match capability.access_mode.unwrap_or_default().mode() {
@@ -171,9 +171,10 @@ pub fn capabilities(list: &[csi::VolumeCapability]) -> Result<Vec<Capability>> {
 }
 
 /// The one kind of volume that serves all of `list`.
-fn kind(list: &[csi::VolumeCapability], fallback: Option<Filesystem>) -> Result<Kind> {
+fn kind(list: &[csi::VolumeCapability], fallback: Option<Filesystem>) -> Result<AccessType> {
     let all = capabilities(list)?;
-    let kind = all.iter().find_map(|capability| capability.kind).unwrap_or(Kind::Mount(fallback.unwrap_or_default()));
+    let kind =
+        all.iter().find_map(|capability| capability.kind).unwrap_or(AccessType::Mount(fallback.unwrap_or_default()));
     all.iter().all(|capability| capability.check(kind).is_ok()).then_some(kind).ok_or(RequestError::MixedKinds)
 }
 
@@ -182,7 +183,7 @@ fn bounded<'a>(field: &'static str, map: &'a Map) -> Result<&'a Map> {
     (bytes <= MOST_MAP_BYTES).then_some(map).ok_or(RequestError::TooLarge(field))
 }
 
-pub fn parameters(kind: Kind, fixed: &Map, mutable: &Map) -> Result<Parameters> {
+pub fn parameters(kind: AccessType, fixed: &Map, mutable: &Map) -> Result<Parameters> {
     Ok(Parameters::parse(kind, bounded("parameters", fixed)?, bounded("mutable_parameters", mutable)?)?)
 }
 
@@ -213,8 +214,8 @@ pub fn create(request: &csi::CreateVolumeRequest) -> Result<CreateRequest> {
             })
             .unwrap_or_default(),
         source: source.map(|source| match source {
-            SourceType::Snapshot(snapshot) => Source { sort: Sort::Snapshot, text: snapshot.snapshot_id.clone() },
-            SourceType::Volume(volume) => Source { sort: Sort::Volume, text: volume.volume_id.clone() },
+            SourceType::Snapshot(snapshot) => Source { id_type: IdType::Snapshot, text: snapshot.snapshot_id.clone() },
+            SourceType::Volume(volume) => Source { id_type: IdType::Volume, text: volume.volume_id.clone() },
         }),
         claim: claim_of(&request.parameters),
         cluster: request.parameters.get(CLUSTER_KEY).cloned(),

@@ -14,7 +14,7 @@ use crate::{
         berth,
         csi::{self, controller_service_capability as capability},
     },
-    volume::{Bytes, Cause, Location, Phase, Provisioning, Repair, Sort, TOPOLOGY_KEY, Volume, VolumeId},
+    volume::{Bytes, Cause, IdType, Location, Phase, Provisioning, Repair, TOPOLOGY_KEY, Volume, VolumeId},
 };
 
 pub fn topology(node: &str) -> csi::Topology {
@@ -34,9 +34,9 @@ pub fn volume(known: berth::Volume) -> csi::Volume {
 
 pub fn content_source(id: VolumeId) -> csi::VolumeContentSource {
     use csi::volume_content_source::{SnapshotSource, Type, VolumeSource};
-    let source = match id.sort() {
-        Sort::Snapshot => Type::Snapshot(SnapshotSource { snapshot_id: id.into() }),
-        Sort::Volume | Sort::Trash => Type::Volume(VolumeSource { volume_id: id.into() }),
+    let source = match id.id_type() {
+        IdType::Snapshot => Type::Snapshot(SnapshotSource { snapshot_id: id.into() }),
+        IdType::Volume | IdType::Trash | IdType::Group => Type::Volume(VolumeSource { volume_id: id.into() }),
     };
     csi::VolumeContentSource { r#type: Some(source) }
 }
@@ -152,6 +152,7 @@ pub fn record(record: &Volume) -> berth::Volume {
         ailments: Vec::new(),
         needs: record.needs.into(),
         rounding_bytes: record.size.minus(record.restore_size()).0,
+        ..Default::default()
     }
 }
 

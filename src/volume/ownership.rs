@@ -53,7 +53,7 @@ impl fmt::Display for Generation {
 
 /// An owner, and the generation that it has or is to get.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Title {
+pub struct Owner {
     pub node: Location,
     pub generation: Generation,
 }
@@ -65,7 +65,7 @@ pub enum Phase {
     /// A copy of that version, or with none a new empty volume. Its generation does not count yet.
     Arriving(Option<Version>),
     /// Sealed: it cannot change until the controller has said who owns the volume.
-    Leaving(Title),
+    Leaving(Owner),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -84,7 +84,7 @@ pub enum Cause {
     Deleted,
     Orphaned,
     /// An old copy of a volume that lives on.
-    Superseded(Title),
+    Superseded(Owner),
 }
 
 impl fmt::Display for Cause {

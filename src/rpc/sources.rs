@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     proto::berth::{self, admin_client::AdminClient},
-    volume::{Location, Sort, VolumeId, VolumeName},
+    volume::{IdType, Location, VolumeId, VolumeName},
 };
 
 impl Catalogue for Local {
@@ -25,8 +25,8 @@ impl Catalogue for Local {
         Ok(page.cut(summaries.into_iter().map(reply::summary).collect()))
     }
 
-    async fn resolve(&self, sort: Sort, name: VolumeName) -> Result<VolumeId, Refusal> {
-        Ok(self.node.inspect(&format!("the name {name}"), None, move |node| node.resolve(sort, &name)).await?)
+    async fn resolve(&self, id_type: IdType, name: VolumeName) -> Result<VolumeId, Refusal> {
+        Ok(self.node.inspect(&format!("the name {name}"), None, move |node| node.resolve(id_type, &name)).await?)
     }
 
     async fn detail(&self, id: VolumeId) -> Result<berth::VolumeDetail, Refusal> {
@@ -43,16 +43,16 @@ impl Catalogue for Routed {
         Ok(page.cut(self.cluster.directory().list(&page.0, node.as_ref())))
     }
 
-    async fn resolve(&self, sort: Sort, name: VolumeName) -> Result<VolumeId, Refusal> {
-        Ok(self.cluster.resolve(sort, &name)?)
+    async fn resolve(&self, id_type: IdType, name: VolumeName) -> Result<VolumeId, Refusal> {
+        Ok(self.cluster.resolve(id_type, &name)?)
     }
 
     async fn detail(&self, id: VolumeId) -> Result<berth::VolumeDetail, Refusal> {
         let link = self.cluster.route(id)?;
         let (mut admin, request) = (AdminClient::new(link.channel()), berth::GetVolumeRequest { volume: id.into() });
-        let mut detail = match id.sort() {
-            Sort::Volume | Sort::Trash => link.ask(admin.get_volume(request)).await?,
-            Sort::Snapshot => link.ask(admin.get_snapshot(request)).await?,
+        let mut detail = match id.id_type() {
+            IdType::Volume | IdType::Trash => link.ask(admin.get_volume(request)).await?,
+            IdType::Snapshot | IdType::Group => link.ask(admin.get_snapshot(request)).await?,
         };
         if let Some(volume) = &mut detail.volume {
             let directory = self.cluster.directory();

@@ -10,11 +10,11 @@ use crate::{
             self, StorageHealthErrorType, VolumeHealthErrorType, node_get_storage_health_response::StorageBackendHealth,
         },
     },
-    volume::{Ailment, VolumeId},
+    volume::{Reason, VolumeId},
 };
 
 /// A volume whose node or pool gives no answer is unwell, and that is the answer.
-pub fn out_of_reach(id: VolumeId, ailment: Ailment, why: String) -> berth::Volume {
+pub fn out_of_reach(id: VolumeId, ailment: Reason, why: String) -> berth::Volume {
     berth::Volume { id: id.into(), problem: why, ailments: vec![ailment.into()], ..Default::default() }
 }
 

@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use tonic::Request;
 
-use super::{Calls, call::Reply, catalogue::Catalogue, reply, request, status::Refusal};
+use crate::rpc::{Calls, call::Reply, catalogue::Catalogue, reply, request, status::Refusal};
 use crate::{
     cluster::{Cluster, Link, RouteError},
     kubernetes::Kubernetes,
     proto::csi::{self, controller_client::ControllerClient, controller_server::Controller},
-    volume::{Bytes, CLUSTER_KEY, Map, Sort, VolumeId, is_from_sidecar},
+    volume::{Bytes, CLUSTER_KEY, IdType, Map, VolumeId, is_from_sidecar},
 };
 
 /// Answers calls by asking the cluster's nodes, or from what they have reported.
@@ -26,7 +26,7 @@ pub struct Routed {
 
 impl Routed {
     /// A volume that moves is where its PersistentVolume says, whatever older copies are in reach.
-    pub(super) async fn locate(&self, id: VolumeId) -> Result<Link, Refusal> {
+    pub async fn locate(&self, id: VolumeId) -> Result<Link, Refusal> {
         match &self.kubernetes {
             Some(kubernetes) => Ok(kubernetes.locate(id).await?),
             None => Ok(self.cluster.route(id)?),
@@ -61,7 +61,7 @@ impl Controller for Routed {
                 Some(kubernetes) => kubernetes.write_off_unfinished(&request.name).await?,
                 None => request::expect_pinned(&request)?,
             }
-            let is_new = self.cluster.directory().named(Sort::Volume, &request.name).is_none();
+            let is_new = self.cluster.directory().named(IdType::Volume, &request.name).is_none();
             if let Some(source) = request.source_id().filter(|_| is_new) {
                 // So that no stale copy is cloned.
                 self.locate(source).await?;
@@ -122,8 +122,8 @@ impl Controller for Routed {
         let work = async {
             let (name, source) = request::snapshot(&asked)?;
             // Whoever has the name judges whether the source is the same.
-            let taken = self.cluster.directory().named(Sort::Snapshot, &name);
-            let link = self.locate(taken.or(source).ok_or(RouteError::NotFound(Sort::Volume))?).await?;
+            let taken = self.cluster.directory().named(IdType::Snapshot, &name);
+            let link = self.locate(taken.or(source).ok_or(RouteError::NotFound(IdType::Volume))?).await?;
             Ok(link.change(ControllerClient::new(link.channel()).create_snapshot(asked.clone())).await?)
         };
         self.calls.change("CreateSnapshot", &asked.name, work).await

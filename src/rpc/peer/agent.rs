@@ -7,17 +7,19 @@ use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Status};
 
-use super::{
+use crate::rpc::{
     Local,
     call::Reply,
-    inventory, reply,
+    peer::inventory,
+    reply,
     request::{self, RequestError},
     status::Refusal,
 };
 use crate::{
-    cluster::{NameHolds, Transfers},
+    cluster::NameHolds,
     node::{NodeError, Remote},
     proto::berth::{self, agent_server::Agent, hold_name_response::Attempt, transfer_server::Transfer},
+    rpc::Transfers,
     volume::{Location, Version, VolumeName},
 };
 

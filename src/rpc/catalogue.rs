@@ -5,7 +5,7 @@ use tonic::Code;
 use super::{
     Calls,
     call::Reply,
-    health,
+    csi::health,
     page::{Listed, Page},
     reply,
     request::{self, RequestError},
@@ -14,14 +14,14 @@ use super::{
 use crate::{
     cluster::RouteError,
     proto::{berth, csi},
-    volume::{Ailment, Location, Sort, VolumeId, VolumeName},
+    volume::{IdType, Location, Reason, VolumeId, VolumeName},
 };
 
 pub trait Catalogue {
     fn calls(&self) -> &Calls;
     /// With `node`, only the copies there.
     async fn page(&self, page: Page, node: Option<Location>) -> Result<Listed, Refusal>;
-    async fn resolve(&self, sort: Sort, name: VolumeName) -> Result<VolumeId, Refusal>;
+    async fn resolve(&self, id_type: IdType, name: VolumeName) -> Result<VolumeId, Refusal>;
     async fn detail(&self, id: VolumeId) -> Result<berth::VolumeDetail, Refusal>;
 
     async fn known(&self, id: VolumeId) -> Result<berth::Volume, Refusal> {
@@ -36,7 +36,7 @@ pub trait Catalogue {
     async fn answer_list_volumes(&self, asked: &csi::ListVolumesRequest) -> Reply<csi::ListVolumesResponse> {
         let work = async {
             Ok(reply::list(
-                self.page(Page::parse(Sort::Volume, &asked.starting_token, asked.max_entries)?, None).await?,
+                self.page(Page::parse(IdType::Volume, &asked.starting_token, asked.max_entries)?, None).await?,
             ))
         };
         self.calls().read("ListVolumes", "", work).await
@@ -46,10 +46,10 @@ pub trait Catalogue {
         let id = request::id(volume_id)?;
         Ok(health::volume(match self.known(id).await {
             Err(Refusal::Route(error @ RouteError::Unreachable { .. })) => {
-                health::out_of_reach(id, Ailment::NodeUnreachable, error.to_string())
+                health::out_of_reach(id, Reason::NodeUnreachable, error.to_string())
             }
             Err(refusal) if refusal.code() == Code::Unavailable => {
-                health::out_of_reach(id, Ailment::PoolUnavailable, refusal.to_string())
+                health::out_of_reach(id, Reason::PoolUnavailable, refusal.to_string())
             }
             other => other?,
         }))
@@ -68,7 +68,7 @@ pub trait Catalogue {
     ) -> Reply<csi::ControllerListVolumeHealthResponse> {
         let work = async {
             let (volumes, next_token) =
-                self.page(Page::parse(Sort::Volume, &asked.starting_token, asked.max_entries)?, None).await?;
+                self.page(Page::parse(IdType::Volume, &asked.starting_token, asked.max_entries)?, None).await?;
             let unwell = volumes.into_iter().filter(|known| !known.problem.is_empty());
             Ok(csi::ControllerListVolumeHealthResponse { entries: unwell.map(health::volume).collect(), next_token })
         };
@@ -86,7 +86,7 @@ pub trait Catalogue {
     async fn answer_list_snapshots(&self, asked: &csi::ListSnapshotsRequest) -> Reply<csi::ListSnapshotsResponse> {
         let csi::ListSnapshotsRequest { max_entries, starting_token, source_volume_id: source, snapshot_id } = asked;
         let work = async {
-            let page = Page::parse(Sort::Snapshot, starting_token, *max_entries)?.made_from(source);
+            let page = Page::parse(IdType::Snapshot, starting_token, *max_entries)?.made_from(source);
             if snapshot_id.is_empty() {
                 return Ok(reply::snapshots(self.page(page, None).await?));
             }
@@ -103,24 +103,24 @@ pub trait Catalogue {
     async fn answer_admin_list(
         &self,
         method: &'static str,
-        sort: Sort,
+        id_type: IdType,
         asked: &berth::ListVolumesRequest,
     ) -> Reply<berth::ListVolumesResponse> {
         let work = async {
             let node = (!asked.node.is_empty()).then(|| Location::of(&asked.node));
             let (volumes, next_token) =
-                self.page(Page::parse(sort, &asked.starting_token, 0)?.made_from(&asked.source), node).await?;
+                self.page(Page::parse(id_type, &asked.starting_token, 0)?.made_from(&asked.source), node).await?;
             Ok(berth::ListVolumesResponse { volumes, next_token })
         };
         self.calls().read(method, "", work).await
     }
 
     /// `which` is an id or a name.
-    async fn answer_admin_get(&self, method: &'static str, sort: Sort, which: &str) -> Reply<berth::VolumeDetail> {
+    async fn answer_admin_get(&self, method: &'static str, id_type: IdType, which: &str) -> Reply<berth::VolumeDetail> {
         let work = async {
-            let id = match VolumeId::parse_as(sort, which) {
+            let id = match VolumeId::parse_as(id_type, which) {
                 Some(id) => id,
-                None => self.resolve(sort, which.parse().map_err(RequestError::Name)?).await?,
+                None => self.resolve(id_type, which.parse().map_err(RequestError::Name)?).await?,
             };
             self.detail(id).await
         };

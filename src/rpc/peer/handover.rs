@@ -5,9 +5,9 @@ use std::sync::Arc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Status, Streaming};
 
-use super::{
-    agent::AgentService,
+use crate::rpc::{
     call::Reply,
+    peer::agent::AgentService,
     reply,
     request::{self, RequestError},
 };
@@ -15,7 +15,7 @@ use crate::{
     node::{Holding, Node, NodeError, Reclaim},
     pool::{decode_record, encode_record},
     proto::berth::{self, custodian_server::Custodian, sweeper_server::Sweeper},
-    volume::{Generation, Location, Sort, Title, Tombstone, Version, Volume, VolumeId},
+    volume::{Generation, IdType, Location, Owner, Tombstone, Version, Volume, VolumeId},
 };
 
 impl AgentService {
@@ -23,7 +23,7 @@ impl AgentService {
         &self,
         method: &'static str,
         order: berth::Order,
-        step: impl FnOnce(&Arc<Node>, VolumeId, Title) -> Result<T, NodeError> + Send + 'static,
+        step: impl FnOnce(&Arc<Node>, VolumeId, Owner) -> Result<T, NodeError> + Send + 'static,
     ) -> Reply<T> {
         let work = async {
             let (id, title) = (request::id(&order.volume)?, order.title.ok_or(RequestError::Missing("title"))?);
@@ -42,9 +42,9 @@ impl Custodian for AgentService {
     type PetitionsStream = ReceiverStream<Result<berth::Petition, Status>>;
 
     async fn petitions(&self, call: Request<Streaming<berth::Ruling>>) -> Reply<Self::PetitionsStream> {
-        let petitioner = self.local.petitioner.clone();
+        let consents = self.local.consents.clone();
         let attach = async move |petitions| {
-            petitioner.attach(petitions, call.into_inner()).await;
+            consents.attach(petitions, call.into_inner()).await;
             Ok(())
         };
         self.local.calls.read("Custodian.Petitions", "", async { Ok(self.stream(attach)) }).await
@@ -65,7 +65,7 @@ impl Custodian for AgentService {
 
     async fn release(&self, call: Request<berth::Order>) -> Reply<berth::Handover> {
         let transfers = self.transfers.clone();
-        let step = move |node: &Arc<Node>, id, owner: Title| {
+        let step = move |node: &Arc<Node>, id, owner: Owner| {
             let (loan, record) = node.release(id, owner.generation)?;
             Ok(berth::Handover {
                 ticket: Some(reply::ticket(loan, transfers.issue(loan)?)),
@@ -80,8 +80,9 @@ impl Custodian for AgentService {
         let released = decode_record::<Volume>(&record).map_err(RequestError::from);
         let subject = released.as_ref().map(|volume| volume.id.to_string()).unwrap_or_default();
         let work = async {
-            let released = Some(released?)
-                .filter(|it| it.custody.is_some() && it.id.sort() == Sort::Volume && it.id.is_in(it.pool.as_str()));
+            let released = Some(released?).filter(|it| {
+                it.custody.is_some() && it.id.id_type() == IdType::Volume && it.id.is_in(it.pool.as_str())
+            });
             self.local
                 .node
                 .adopt(released.ok_or(NodeError::Outdated("it is not one that moves"))?, self.remote(ticket)?)
@@ -129,7 +130,7 @@ impl Sweeper for AgentService {
     async fn reclaim(&self, call: Request<berth::ReclaimRequest>) -> Reply<berth::ReclaimResponse> {
         let berth::ReclaimRequest { id: subject, generation, kind, cluster, to_trash } = call.into_inner();
         let work = async {
-            let id: VolumeId = subject.parse().map_err(|_| RequestError::NoSuch(Sort::Volume, subject.clone()))?;
+            let id: VolumeId = subject.parse().map_err(|_| RequestError::NoSuch(IdType::Volume, subject.clone()))?;
             let tombstone = if to_trash { Tombstone::Trash } else { Tombstone::Erase };
             let order = Reclaim { id, generation: Generation(generation), kind, cluster, tombstone };
             let was_there = self.local.node.exclusively(id, move |node| node.reclaim(&order)).await?;

@@ -25,7 +25,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status, Streaming};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{Address, Credentials, link};
+use crate::cluster::{self, Address, Credentials};
 use crate::{
     linux::{self, SysError, image::Sink},
     node::{Feed, Loan, Node, NodeError},
@@ -173,8 +173,8 @@ impl Transfers {
         &self,
         source: &Address,
         request: berth::ReadRequest,
-    ) -> Result<Streaming<berth::Chunk>, link::Failure> {
-        let channel = timeout(CONNECT_TIMEOUT, link::connect_for_bulk(source, &self.credentials)).await??;
+    ) -> Result<Streaming<berth::Chunk>, cluster::Failure> {
+        let channel = timeout(CONNECT_TIMEOUT, cluster::connect_for_bulk(source, &self.credentials)).await??;
         Ok(TransferClient::new(channel).read(request).await?.into_inner())
     }
 
@@ -186,9 +186,12 @@ impl Transfers {
         sink: Sink<NodeError>,
     ) -> Result<(), NodeError> {
         fn wait<T>(cancel: &CancellationToken, event: impl Future<Output = T>) -> Result<T, NodeError> {
-            link::bulk_runtime().block_on(cancel.run_until_cancelled(event)).ok_or_else(|| broken("it was called off"))
+            cluster::bulk_runtime()
+                .block_on(cancel.run_until_cancelled(event))
+                .ok_or_else(|| broken("it was called off"))
         }
-        let lost = |error: &(dyn std::error::Error + 'static)| broken(format!("{source}: {}", link::root_cause(error)));
+        let lost =
+            |error: &(dyn std::error::Error + 'static)| broken(format!("{source}: {}", cluster::root_cause(error)));
         let (_slot, end) = (wait(cancel, self.receiving.slots.acquire())?, request.end);
         let mut stream = wait(cancel, self.open(source, request))?.map_err(|error| lost(error.as_ref()))?;
         let mut chain = Chain::default();

@@ -4,11 +4,11 @@ use std::str::FromStr;
 
 use tonic::Request;
 
-use super::{Calls, call::Reply};
 use crate::proto::csi::{
     self, identity_server,
     plugin_capability::{Service, Type, VolumeExpansion, service, volume_expansion},
 };
+use crate::rpc::{Calls, call::Reply};
 
 #[derive(Clone, Debug)]
 pub struct DriverName(pub String);

@@ -2,11 +2,11 @@
 
 use tonic::Request;
 
-use super::{Local, call::Reply, catalogue::Catalogue, reply, request};
+use crate::rpc::{Local, call::Reply, catalogue::Catalogue, reply, request};
 use crate::{
     node::Remote,
     proto::csi::{self, controller_server::Controller, validate_volume_capabilities_response::Confirmed},
-    volume::{Bytes, CLUSTER_KEY, Kind, Volume},
+    volume::{AccessType, Bytes, CLUSTER_KEY, Volume},
 };
 
 #[tonic::async_trait]
@@ -53,7 +53,7 @@ impl Controller for Local {
         let work = async {
             let (id, range) = request::expand(call.get_ref())?;
             let volume = self.node.exclusively(id, move |node| node.expand(id, range)).await?;
-            let node_expansion_required = volume.kind != Kind::Block;
+            let node_expansion_required = volume.kind != AccessType::Block;
             Ok(csi::ControllerExpandVolumeResponse { capacity_bytes: volume.size.signed(), node_expansion_required })
         };
         self.calls.change("ControllerExpandVolume", &call.get_ref().volume_id, work).await

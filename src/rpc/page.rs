@@ -3,7 +3,7 @@
 use super::request::RequestError;
 use crate::{
     proto::berth,
-    volume::{Selection, Sort, VolumeId},
+    volume::{IdType, Selection, VolumeId},
 };
 
 /// Keeps a page under the 4 MiB that clients accept.
@@ -17,12 +17,12 @@ pub type Listed = (Vec<berth::Volume>, String);
 pub struct Page(pub Selection);
 
 impl Page {
-    pub fn parse(sort: Sort, token: &str, max_entries: i32) -> Result<Self, RequestError> {
+    pub fn parse(id_type: IdType, token: &str, max_entries: i32) -> Result<Self, RequestError> {
         let length = usize::try_from(max_entries).map_err(|_| RequestError::Negative("max_entries"))?;
         let length = if length == 0 { LONGEST_PAGE } else { length.min(LONGEST_PAGE) };
-        let start = |token| VolumeId::parse_as(sort, token).ok_or_else(|| RequestError::Token(token.into()));
+        let start = |token| VolumeId::parse_as(id_type, token).ok_or_else(|| RequestError::Token(token.into()));
         let start = Some(token).filter(|token| !token.is_empty()).map(start).transpose()?;
-        Ok(Self(Selection { sort, start, most: length + 1, source: None }))
+        Ok(Self(Selection { id_type, start, most: length + 1, source: None }))
     }
 
     /// An empty `source` is any. Nothing was made from an id that Berth never issued.

@@ -7,7 +7,7 @@ use tokio::{
     time::{Instant, timeout, timeout_at},
 };
 
-use super::{agent::Sender, reply};
+use crate::rpc::{peer::agent::Sender, reply};
 use crate::{
     node::{Node, NodeError, Seen, Update},
     proto::berth::Inventory,

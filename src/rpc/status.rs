@@ -2,8 +2,11 @@
 
 use tonic::{Code, Status};
 
-use super::request::RequestError;
-use crate::{cluster::RouteError, kubernetes::CustodyError, node::NodeError, volume::SizeError};
+use super::{
+    request::RequestError,
+    routed_status::{ownership_code, route_code},
+};
+use crate::{cluster::RouteError, kubernetes::OwnershipError, node::NodeError, volume::SizeError};
 
 /// A status travels in a header, and clients drop a stream whose headers are too large.
 const LONGEST_MESSAGE: usize = 2000;
@@ -17,7 +20,7 @@ pub enum Refusal {
     #[error(transparent)]
     Route(#[from] RouteError),
     #[error(transparent)]
-    Custody(#[from] CustodyError),
+    Ownership(#[from] OwnershipError),
 }
 
 impl Refusal {
@@ -26,7 +29,7 @@ impl Refusal {
             Self::Request(error) => request_code(error),
             Self::Node(error) => node_code(error),
             Self::Route(error) => route_code(error),
-            Self::Custody(error) => custody_code(error),
+            Self::Ownership(error) => ownership_code(error),
         }
     }
 }
@@ -96,30 +99,5 @@ fn node_code(error: &NodeError) -> Code {
         | Stalled
         | Interrupted => Code::Unavailable,
         Format(_) | System(_) => Code::Internal,
-    }
-}
-
-fn route_code(error: &RouteError) -> Code {
-    use RouteError::*;
-    match error {
-        Verdict(status) => status.code(),
-        // Never a final code: the node may be doing the work, or holding the volume.
-        Unreachable { .. } | Unheard(_) | Conflict(_) => Code::Unavailable,
-        Busy => Code::Aborted,
-        NoNode(_) | Unfit { .. } => Code::ResourceExhausted,
-        NotFound(_) => Code::NotFound,
-        OnlyWithKubernetes => Code::FailedPrecondition,
-    }
-}
-
-fn custody_code(error: &CustodyError) -> Code {
-    use CustodyError::*;
-    match error {
-        Route(error) => route_code(error),
-        Api(_) | OwnerAway { .. } | OwnerLost(_) => Code::Unavailable,
-        Contended => Code::Aborted,
-        Deleted | Missing(_) => Code::NotFound,
-        NoPersistentVolume | Pinned | Unreplaceable(_) | UsedBy(_) | Draining(_) => Code::FailedPrecondition,
-        NoRoom => Code::ResourceExhausted,
     }
 }

@@ -2,11 +2,12 @@
 
 use tonic::Request;
 
-use super::{
+use crate::rpc::{
     Local,
     call::Reply,
     catalogue::Catalogue,
-    health, reply,
+    csi::health,
+    reply,
     request::{self, RequestError},
 };
 use crate::{
@@ -32,7 +33,7 @@ impl Node for Local {
                 self.node.exclusively(id, move |node| node.stage(id, &staging, &capability, consent))
             };
             if let Err(refusal) = stage(None).await {
-                stage(Some(self.petitioner.appeal(id, refusal).await?)).await?;
+                stage(Some(self.consents.ask_after(id, refusal).await?)).await?;
             }
             Ok(csi::NodeStageVolumeResponse {})
         };

@@ -10,7 +10,7 @@ use crate::{
     linux::Counters,
     node::{Checkup, Node, PoolReport, Reading, Summary, Traffic},
     proto::berth,
-    volume::{LimitKind, Sort, Volume},
+    volume::{IdType, LimitKind, Volume},
 };
 
 type Labels = Vec<(&'static str, String)>;
@@ -141,7 +141,7 @@ impl Collector for NodeMetrics {
         let Checkup { pools, volumes, abnormal_copies } = self.0.checkup();
         self.pools(&mut encoder, pools)?;
         volume_gauges(&mut encoder, &volumes)?;
-        let snapshots = abnormal_copies.iter().filter(|it| it.id.sort() == Sort::Snapshot);
+        let snapshots = abnormal_copies.iter().filter(|it| it.id.id_type() == IdType::Snapshot);
         let about = ("snapshot_abnormal", "1 for each snapshot that has a problem");
         emit(&mut encoder, MetricType::Gauge, about, snapshots.map(|it| (labels_of_any(it), 1)))?;
         traffic_counters(&mut encoder, &self.0.traffic().unwrap_or_default())

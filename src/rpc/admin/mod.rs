@@ -1,0 +1,4 @@
+//! The Admin service, which the `berth` client uses.
+
+mod local;
+mod routed;

@@ -1,0 +1,7 @@
+//! What agents and controllers serve to each other.
+
+pub mod agent;
+pub mod consent;
+mod handover;
+mod inventory;
+pub mod transfer;

@@ -1,0 +1,30 @@
+//! The controller's part of the map from errors to gRPC codes.
+
+use tonic::Code;
+
+use crate::{cluster::RouteError, kubernetes::OwnershipError};
+
+pub fn route_code(error: &RouteError) -> Code {
+    use RouteError::*;
+    match error {
+        Verdict(status) => status.code(),
+        // Never a final code: the node may be doing the work, or holding the volume.
+        Unreachable { .. } | Unheard(_) | Conflict(_) => Code::Unavailable,
+        Busy => Code::Aborted,
+        NoNode(_) | Unfit { .. } => Code::ResourceExhausted,
+        NotFound(_) => Code::NotFound,
+        OnlyWithKubernetes => Code::FailedPrecondition,
+    }
+}
+
+pub fn ownership_code(error: &OwnershipError) -> Code {
+    use OwnershipError::*;
+    match error {
+        Route(error) => route_code(error),
+        Api(_) | OwnerAway { .. } | OwnerLost(_) => Code::Unavailable,
+        Contended => Code::Aborted,
+        Deleted | Missing(_) => Code::NotFound,
+        NoPersistentVolume | Pinned | Unreplaceable(_) | UsedBy(_) | Draining(_) => Code::FailedPrecondition,
+        NoRoom => Code::ResourceExhausted,
+    }
+}
