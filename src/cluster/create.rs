@@ -7,23 +7,19 @@ use std::{
 
 use parking_lot::Mutex;
 use tokio::time::timeout;
-use tonic::{Code, Response, Streaming};
 
-use super::{Cluster, RouteError, link::Link, placement};
-use crate::{
-    proto::{
-        berth::{self, agent_client::AgentClient, hold_name_response::Attempt},
-        csi,
-    },
-    volume::{Bytes, CreateRequest, Digest, IdType, Location, VolumeName},
+use super::{
+    Cluster, CopyState, Link, RouteError, VerdictKind, placement,
+    protocol::{CreateCall, Created, NameTurn},
 };
+use crate::volume::{Bytes, CreateRequest, Digest, IdType, Location, VolumeName};
 
 /// An arbiter that has frozen, and is not yet known to be down, costs one call this much.
 const ARBITER_TIMEOUT: Duration = Duration::from_millis(300);
 const ARBITER_REST: Duration = Duration::from_secs(5);
 const ARBITERS_ASKED: usize = 3;
 /// A node that went down this soon after another controller's attempt may not have reported it.
-const REPORTING_MILLIS: u64 = 2000;
+const REPORTING_TIME: Duration = Duration::from_secs(2);
 /// By then a connected node has long reported whatever a lost call made.
 const DOUBT_LIFE: Duration = Duration::from_secs(600);
 
@@ -56,20 +52,16 @@ impl Drop for Incoming<'_> {
 }
 
 fn is_refusal_for_room<T>(result: &Result<T, RouteError>) -> bool {
-    matches!(result, Err(RouteError::Verdict(status)) if status.code() == Code::ResourceExhausted)
+    result.as_ref().is_err_and(|error| error.is(VerdictKind::NoRoom))
 }
 
 impl Cluster {
-    /// `request` is `asked`, parsed.
-    pub async fn create(
-        &self,
-        request: &CreateRequest,
-        asked: &csi::CreateVolumeRequest,
-    ) -> Result<csi::CreateVolumeResponse, RouteError> {
+    /// `request` is `call`, parsed.
+    pub async fn create(&self, request: &CreateRequest, call: &CreateCall<'_>) -> Result<Created, RouteError> {
         let name = &request.name;
         let _turn = self.names.acquire(name.digest()).await.ok_or(RouteError::Busy)?;
         if let Some(holder) = self.holder(request).await? {
-            let result = self.attempt(request, asked, &holder).await;
+            let result = self.attempt(request, call, &holder).await;
             // That answer means that the volume was deleted a moment ago.
             if !is_refusal_for_room(&result) {
                 return result;
@@ -88,7 +80,7 @@ impl Cluster {
         for candidate in &plan.nodes {
             let (_hold, earlier) = self.hold_name(name, &candidate.node).await?;
             let found = self.made_by_another_controller(request, &candidate.node, earlier).await?;
-            let result = self.attempt(request, asked, found.as_ref().unwrap_or(candidate)).await;
+            let result = self.attempt(request, call, found.as_ref().unwrap_or(candidate)).await;
             if !is_refusal_for_room(&result) {
                 return result;
             }
@@ -106,7 +98,7 @@ impl Cluster {
         let in_doubt = self.attempts.in_doubt.lock().get(name).map(|(node, _)| node.clone());
         let directory = self.directory();
         let node = match directory.named(IdType::Volume, name).and_then(|id| directory.volume(id)) {
-            Some((node, volume)) => (volume.copying.is_some() && !volume.is_arriving()).then(|| node.clone()),
+            Some(volume) => matches!(volume.state, CopyState::Copying(_)).then(|| volume.holder.clone()),
             None => in_doubt,
         };
         node.filter(|node| directory.link(node).is_err())
@@ -128,7 +120,7 @@ impl Cluster {
         }
         let Some((node, _)) = self.attempts.in_doubt.lock().get(name).cloned() else { return Ok(None) };
         let link = self.directory().link(&node)?;
-        let found = has_name(&link, request).await?;
+        let found = link.has_name(name, &request.parameters.pool).await?;
         self.attempts.in_doubt.lock().remove(name);
         Ok(found.then_some(link))
     }
@@ -136,9 +128,9 @@ impl Cluster {
     async fn attempt(
         &self,
         request: &CreateRequest,
-        asked: &csi::CreateVolumeRequest,
+        call: &CreateCall<'_>,
         link: &Link,
-    ) -> Result<csi::CreateVolumeResponse, RouteError> {
+    ) -> Result<Created, RouteError> {
         let name = &request.name;
         // Noted first, because this future is dropped if the caller hangs up.
         {
@@ -146,30 +138,26 @@ impl Cluster {
             in_doubt.retain(|_, (node, since)| since.elapsed() < DOUBT_LIFE || self.directory().link(node).is_err());
             in_doubt.insert(name.clone(), (link.node.clone(), Instant::now()));
         }
-        let result = self.create_on(link, asked, request.source_id()).await;
+        let result = self.create_on(link, request, call).await;
         if RouteError::is_final(&result) {
             self.attempts.in_doubt.lock().remove(name);
         }
         result
     }
 
-    /// Takes the name's turn at its arbiter, until the stream is dropped.
+    /// Takes the name's turn at its arbiter, until it is dropped.
     ///
     /// With no arbiter in reach the create goes ahead, and a clash is reported afterwards.
     async fn hold_name(
         &self,
         name: &VolumeName,
         node: &Location,
-    ) -> Result<(Option<Streaming<berth::HoldNameResponse>>, Vec<Attempt>), RouteError> {
+    ) -> Result<(Option<NameTurn>, Vec<(Location, Duration)>), RouteError> {
         for arbiter in self.arbiters(name) {
-            let request = berth::HoldNameRequest { name: name.as_str().into(), node: node.to_string() };
-            let asked = timeout(ARBITER_TIMEOUT, AgentClient::new(arbiter.channel()).hold_name(request)).await;
-            if let Ok(Ok(mut hold)) = asked.map(|reply| reply.map(Response::into_inner)) {
-                match hold.message().await {
-                    Ok(Some(granted)) => return Ok((Some(hold), granted.earlier)),
-                    Err(status) if status.code() == Code::Aborted => return Err(RouteError::Busy),
-                    Ok(None) | Err(_) => {}
-                }
+            if let Ok(Ok(mut turn)) = timeout(ARBITER_TIMEOUT, arbiter.hold_name(name, node)).await
+                && let Some(earlier) = turn.granted().await?
+            {
+                return Ok((Some(turn), earlier));
             }
             self.attempts.slow_arbiters.lock().insert(arbiter.node, Instant::now());
         }
@@ -195,26 +183,20 @@ impl Cluster {
         &self,
         request: &CreateRequest,
         candidate: &Location,
-        earlier: Vec<Attempt>,
+        earlier: Vec<(Location, Duration)>,
     ) -> Result<Option<Link>, RouteError> {
         // It may have been reported while this call waited for its turn.
         if let Some(holder) = self.holder(request).await? {
             return Ok(Some(holder));
         }
-        for Attempt { node, age_millis } in earlier.into_iter().filter(|attempt| attempt.node != candidate.as_str()) {
-            let link = self.directory().link(&Location::of(&node));
+        for (node, age) in earlier.into_iter().filter(|(node, _)| node != candidate) {
+            let link = self.directory().link(&node);
             match link {
-                Ok(link) if has_name(&link, request).await? => return Ok(Some(link)),
-                Err(down @ RouteError::Unreachable { .. }) if age_millis < REPORTING_MILLIS => return Err(down),
+                Ok(link) if link.has_name(&request.name, &request.parameters.pool).await? => return Ok(Some(link)),
+                Err(down @ RouteError::Unreachable { .. }) if age < REPORTING_TIME => return Err(down),
                 Ok(_) | Err(_) => {}
             }
         }
         Ok(None)
     }
-}
-
-async fn has_name(link: &Link, request: &CreateRequest) -> Result<bool, RouteError> {
-    let request =
-        berth::FindNameRequest { name: request.name.as_str().into(), pool: request.parameters.pool.to_string() };
-    Ok(link.ask(AgentClient::new(link.channel()).find_name(request)).await?.found)
 }

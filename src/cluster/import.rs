@@ -1,41 +1,27 @@
-//! Has a node make a volume whose source lies on another.
+//! Has a node make a volume whose source may lie on another.
 //!
 //! The controller remembers nothing: each repeated call asks the target what it still needs.
 
-use super::{Cluster, RouteError, link::Link};
-use crate::{
-    proto::{
-        berth::{self, agent_client::AgentClient},
-        csi::{self, controller_client::ControllerClient},
-    },
-    volume::VolumeId,
+use super::{
+    Cluster, Link, RouteError,
+    protocol::{CreateCall, Created, Imported},
 };
-
-impl Link {
-    /// A ticket that another node can use.
-    async fn offer(&self, offer: berth::OfferRequest) -> Result<berth::Ticket, RouteError> {
-        let ticket = self.ask(AgentClient::new(self.channel()).offer(offer)).await?;
-        Ok(berth::Ticket { address: self.address.to_string(), ..ticket })
-    }
-}
+use crate::volume::{CreateRequest, VolumeId, VolumeName};
 
 impl Cluster {
     pub(super) async fn create_on(
         &self,
         target: &Link,
-        asked: &csi::CreateVolumeRequest,
-        source: Option<VolumeId>,
-    ) -> Result<csi::CreateVolumeResponse, RouteError> {
+        request: &CreateRequest,
+        call: &CreateCall<'_>,
+    ) -> Result<Created, RouteError> {
         let is_elsewhere = |source: &VolumeId| !self.route(*source).is_ok_and(|link| link.node == target.node);
-        let Some(source) = source.filter(is_elsewhere) else {
-            return target.change(ControllerClient::new(target.channel()).create_volume(asked.clone())).await;
-        };
-        let offer = berth::OfferRequest { source: source.into(), borrower: asked.name.clone(), resuming: None };
-        let outcome = self.import(target, asked, source, &offer).await;
+        let Some(source) = request.source_id().filter(is_elsewhere) else { return target.create(call).await };
+        let outcome = self.import(target, call, source, &request.name).await;
         // After a refusal for room another node may be tried, and that takes a new offer.
         if RouteError::is_final(&outcome)
             && let Ok(link) = self.route(source)
-            && let Err(error) = link.change(AgentClient::new(link.channel()).withdraw(offer)).await
+            && let Err(error) = link.withdraw(source, &request.name).await
         {
             tracing::warn!(%error, "a temporary snapshot stays until it counts as abandoned");
         }
@@ -45,27 +31,22 @@ impl Cluster {
     async fn import(
         &self,
         target: &Link,
-        asked: &csi::CreateVolumeRequest,
+        call: &CreateCall<'_>,
         source: VolumeId,
-        offer: &berth::OfferRequest,
-    ) -> Result<csi::CreateVolumeResponse, RouteError> {
-        let import = async |ticket| {
-            let request = berth::ImportRequest { request: Some(asked.clone()), ticket };
-            target.change(AgentClient::new(target.channel()).import(request)).await
+        name: &VolumeName,
+    ) -> Result<Created, RouteError> {
+        let (half_made, resuming) = match target.import(call, None).await? {
+            // It no longer needs its source.
+            Imported::Whole(created) => return Ok(created),
+            Imported::NeedsTicket { half_made, resuming } => (half_made, resuming),
         };
-        // A volume that is whole no longer needs its source.
-        let berth::ImportResponse { volume, half_made, resuming } = import(None).await?;
-        if volume.is_some() {
-            return Ok(csi::CreateVolumeResponse { volume });
-        }
-        let ticket = self.route(source)?.offer(berth::OfferRequest { resuming, ..offer.clone() }).await;
-        if let Ok(half_made) = half_made.parse()
-            && ticket.is_err()
-            && RouteError::is_final(&ticket)
-        {
+        let ticket = self.route(source)?.offer(source, name, resuming).await;
+        if let Some(half_made) = half_made.filter(|_| ticket.is_err() && RouteError::is_final(&ticket)) {
             target.delete(half_made).await?;
         }
-        let volume = import(Some(ticket?)).await?.volume;
-        volume.map(|volume| csi::CreateVolumeResponse { volume: Some(volume) }).ok_or(RouteError::Busy)
+        match target.import(call, Some(ticket?)).await? {
+            Imported::Whole(created) => Ok(created),
+            Imported::NeedsTicket { .. } => Err(RouteError::Busy),
+        }
     }
 }

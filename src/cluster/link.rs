@@ -15,7 +15,7 @@ use tokio::{
 };
 use tokio_rustls::TlsConnector;
 use tonic::{
-    Code, Response, Status,
+    Status,
     transport::{Channel, Endpoint},
 };
 
@@ -114,29 +114,8 @@ impl Link {
         Ok(Self { channel: channel.map_err(unreachable)?, ..self.clone() })
     }
 
-    pub async fn ask<T>(&self, call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T, RouteError> {
-        call.await.map(Response::into_inner).map_err(|status| self.judge(status))
-    }
-
-    /// As `ask`, but returns only once lists and capacity show the change.
-    pub async fn change<T>(&self, call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T, RouteError> {
-        let response = call.await.map_err(|status| self.judge(status))?;
-        if let Some(revision) =
-            response.metadata().get(REVISION_HEADER).and_then(|value| value.to_str().ok()?.parse().ok())
-        {
-            let mut read = self.revision.clone();
-            let _ = tokio::time::timeout(INVENTORY_WAIT, read.wait_for(|read| *read >= revision)).await;
-        }
-        Ok(response.into_inner())
-    }
-
-    /// tonic gives a broken connection any of several codes, so only a marked status is the node's.
-    fn judge(&self, status: Status) -> RouteError {
-        let why = match status.code() {
-            Code::Unimplemented => "its agent is too old for this call".into(),
-            _ if status.metadata().contains_key(VERDICT_HEADER) => return RouteError::Verdict(status),
-            _ => root_cause(&status),
-        };
-        RouteError::Unreachable { node: self.node.clone(), why }
+    /// Waits until lists and capacity show that revision of the node's inventory.
+    pub(super) async fn catch_up(&self, revision: u64) {
+        let _ = tokio::time::timeout(INVENTORY_WAIT, self.revision.clone().wait_for(|read| *read >= revision)).await;
     }
 }

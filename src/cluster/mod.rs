@@ -4,13 +4,13 @@ mod address;
 mod certificates;
 mod create;
 mod directory;
-mod handover;
 mod import;
 mod link;
 mod listener;
 mod name_holds;
 mod peers;
 mod placement;
+mod protocol;
 mod reports;
 mod tls;
 
@@ -23,13 +23,13 @@ pub use link::{Failure, Link, bulk_runtime, connect_for_bulk, root_cause};
 pub use listener::Listener;
 pub use name_holds::NameHolds;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+pub use protocol::{CreateCall, Replacement, Verdict, VerdictKind};
+pub use reports::{CopyState, PoolReport, VolumeReport};
 pub use tls::{Credentials, Identity};
 use tokio::{sync::mpsc, task::JoinSet, time::timeout};
-use tonic::{Code, Status};
 
 use crate::{
     node::Locks,
-    proto::berth,
     volume::{Bytes, IdType, Location, PoolName, Provisioning, Segment, Unmet, VolumeId, VolumeName},
 };
 
@@ -39,8 +39,8 @@ const SURVEY_DEADLINE: Duration = Duration::from_secs(30);
 #[derive(Debug, thiserror::Error)]
 pub enum RouteError {
     /// The node's own answer, to be passed on as it is.
-    #[error("{}", .0.message())]
-    Verdict(Status),
+    #[error(transparent)]
+    Verdict(Verdict),
     #[error("the node {node} cannot be reached: {why}")]
     Unreachable { node: Location, why: String },
     #[error("the controller has not heard from {0}")]
@@ -60,10 +60,15 @@ pub enum RouteError {
 }
 
 impl RouteError {
+    /// Whether it is a node's own refusal, of this kind.
+    pub fn is(&self, kind: VerdictKind) -> bool {
+        matches!(self, Self::Verdict(verdict) if verdict.kind() == kind)
+    }
+
     /// Whether the work is known to have ended.
     fn is_final<T>(result: &Result<T, Self>) -> bool {
         match result {
-            Err(Self::Verdict(status)) => !matches!(status.code(), Code::Aborted | Code::Unavailable),
+            Err(Self::Verdict(verdict)) => !matches!(verdict.kind(), VerdictKind::Busy | VerdictKind::Unsure),
             other => other.is_ok(),
         }
     }
@@ -134,9 +139,12 @@ impl Cluster {
     /// `NotFound` only when every pool of every node has been read.
     pub fn resolve(&self, id_type: IdType, name: &VolumeName) -> Result<VolumeId, RouteError> {
         let found = self.directory().named(id_type, name);
-        found.ok_or_else(|| match self.pools().into_iter().find(|pool| !pool.problem.is_empty()) {
-            Some(pool) => RouteError::Unheard(format!("all pools; on {}, {}", pool.node, pool.problem)),
-            None => RouteError::NotFound(id_type),
+        found.ok_or_else(|| {
+            let unread = self.pools().into_iter().filter_map(|pool| Some((pool.node.to_string(), pool.problem?)));
+            match unread.chain(self.unheard_peers()).next() {
+                Some((node, problem)) => RouteError::Unheard(format!("all pools; on {node}, {problem}")),
+                None => RouteError::NotFound(id_type),
+            }
         })
     }
 
@@ -176,16 +184,8 @@ impl Cluster {
         answers
     }
 
-    /// Every node's pools, and a row for each peer that has never answered.
-    pub fn pools(&self) -> Vec<berth::Pool> {
-        let mut pools: Vec<_> = self
-            .directory()
-            .nodes()
-            .filter(|(_, state)| !state.has_left())
-            .flat_map(|(_, state)| state.pool_reports())
-            .collect();
-        let unheard = self.unheard_peers().into_iter();
-        pools.extend(unheard.map(|(node, problem)| berth::Pool { node, problem, ..Default::default() }));
-        pools
+    pub fn pools(&self) -> Vec<PoolReport> {
+        let directory = self.directory();
+        directory.nodes().filter(|(_, state)| !state.has_left()).flat_map(|(_, state)| state.pool_reports()).collect()
     }
 }

@@ -12,16 +12,13 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tokio_util::task::AbortOnDropHandle;
-use tonic::Streaming;
 
 use super::{
     Address, Cluster,
     link::{self, Failure, Link},
+    protocol::Updates,
 };
-use crate::{
-    proto::berth::{self, agent_client::AgentClient},
-    volume::Location,
-};
+use crate::volume::Location;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
@@ -78,7 +75,7 @@ impl Cluster {
     }
 
     /// Each address that has never answered, and why.
-    pub(super) fn unheard_peers(&self) -> Vec<(String, String)> {
+    pub fn unheard_peers(&self) -> Vec<(String, String)> {
         let peers = self.peers.lock();
         let Some(peers) = peers.as_ref() else {
             return vec![("any node".into(), "discovery has not answered yet".into())];
@@ -110,9 +107,9 @@ impl Cluster {
 
     async fn follow(&self, address: &Address) -> Result<Infallible, Failure> {
         let channel = timeout(CONNECT_TIMEOUT, link::connect(address, &self.credentials)).await??;
-        let mut stream = AgentClient::new(channel.clone()).watch(berth::WatchRequest {}).await?.into_inner();
-        let first = next_update(&mut stream).await?;
-        let node = Location::of(&first.node);
+        let mut updates = Updates::watch(channel.clone()).await?;
+        let first = updates.next().await?;
+        let node = first.node.clone();
         let (revision, read) = watch::channel(first.revision);
         let link = Link::new(node.clone(), address.clone(), channel, read);
         if !self.directory.write().connect(link.clone(), first) {
@@ -123,23 +120,10 @@ impl Cluster {
         self.update_peer(address, |peer| (peer.heard, peer.last_failure) = (true, None));
         tracing::info!(%address, node = %session.node, "connected to a node");
         loop {
-            let update = next_update(&mut stream).await?;
+            let update = updates.next().await?;
             let number = update.revision;
             self.directory.write().apply(&session.node, update);
             revision.send_replace(number);
-        }
-    }
-}
-
-/// Joins the messages of one update, so that half an inventory is never taken for all of it.
-async fn next_update(stream: &mut Streaming<berth::Inventory>) -> Result<berth::Inventory, Failure> {
-    let (mut changed, mut removed) = (Vec::new(), Vec::new());
-    loop {
-        let mut message = stream.message().await?.ok_or("the agent has stopped")?;
-        changed.append(&mut message.changed);
-        removed.append(&mut message.removed);
-        if !message.more {
-            return Ok(berth::Inventory { changed, removed, ..message });
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::HashMap};
 
 use super::{RouteError, directory::Directory, link::Link};
-use crate::volume::{Bytes, CreateRequest, Location, Needs, Segment};
+use crate::volume::{Bytes, CreateRequest, Location, Segment};
 
 pub struct Plan {
     pub nodes: Vec<Link>,
@@ -17,7 +17,7 @@ pub struct Plan {
 pub fn expected_size(directory: &Directory, request: &CreateRequest) -> Bytes {
     let (range, step) = (request.range, Bytes::FINEST_STEP);
     match request.source_id().and_then(|source| directory.volume(source)) {
-        Some((_, source)) => range.size_for_copy(request.kind, Bytes(source.size_bytes), step),
+        Some(source) => range.size_for_copy(request.kind, source.size, step),
         None => range.size_for_new(request.kind, step),
     }
     .unwrap_or_default()
@@ -54,7 +54,8 @@ pub fn plan(
         .map(|(node, state)| (node, state.available(pool, provisioning)))
         .collect();
     // Beside its source, a copy needs no transfer and can share blocks.
-    let home = request.source_id().and_then(|source| directory.volume(source)).map(|(node, _)| node);
+    let source = request.source_id().and_then(|source| directory.volume(source));
+    let home = source.map(|source| &source.holder);
     allowed.sort_by_cached_key(|(node, room)| {
         (
             Some(*node) != home,
@@ -68,8 +69,7 @@ pub fn plan(
         plan.out_of_reach.get_or_insert(RouteError::Unheard("every node, and no other has room".into()));
     }
     let size = expected_size(directory, request);
-    let source = request.source_id().and_then(|source| directory.volume(source));
-    let needs = Needs::from(source.and_then(|(_, source)| source.needs)).as_kind(request.kind);
+    let needs = source.map(|source| source.needs).unwrap_or_default().as_kind(request.kind);
     for (node, room) in allowed {
         if let Err(unfit) = directory.expect_fit(node, pool, needs) {
             plan.unfit.get_or_insert(unfit);

@@ -1,99 +1,183 @@
-//! Reads and writes the parts of what nodes report.
+//! What nodes say about their volumes and pools.
 
-use crate::{
-    proto::{berth, csi::VolumeHealthErrorType},
-    volume::{Generation, KernelVersion, Location, Needs, Owner, Reason, SectorSize, Unmet},
+use std::sync::Arc;
+
+use super::protocol::{PoolFigures, WireReason};
+use crate::volume::{
+    Bytes, Generation, KernelVersion, Location, Map, Needs, Owner, PoolName, Problem, SectorSize, Version, VolumeId,
+    VolumeName,
 };
 
-impl From<Reason> for berth::Ailment {
-    fn from(ailment: Reason) -> Self {
-        use Reason::*;
-        let status = match ailment {
-            DataTruncated => VolumeHealthErrorType::DataLoss,
-            NodeUnreachable | PoolUnavailable | RecordDamaged | DataUnreachable | CopyStopped | Sealed
-            | FilesystemDamaged => VolumeHealthErrorType::Inaccessible,
-            FilesystemFault | SpaceNotReserved | PoolFull | LimitsNotInForce | NameClash | Conflict => {
-                VolumeHealthErrorType::Degraded
-            }
-        };
-        Self { status: status.into(), reason: format!("{ailment:?}") }
+/// One node's copy of a volume or snapshot. A controller keeps one for each, so what is rare is boxed.
+#[derive(Clone)]
+pub struct VolumeReport {
+    pub id: VolumeId,
+    /// The node that has reported it.
+    pub holder: Location,
+    /// The node that its record names. A cloned or moved disk makes the two differ.
+    pub recorded_node: Location,
+    pub pool: PoolName,
+    pub size: Bytes,
+    /// `None` if its record is unreadable. All below but the problems is then empty.
+    pub name: Option<VolumeName>,
+    pub state: CopyState,
+    /// 0 for a pinned volume.
+    pub generation: Generation,
+    /// Of the data that was last offered, or that has arrived.
+    pub version: Option<Version>,
+    /// What its PersistentVolume was given. `None` for a pinned volume.
+    pub context: Option<Arc<Map>>,
+    pub parameters: Arc<Map>,
+    /// As text, since a newer agent may know more filesystems.
+    pub kind: String,
+    pub needs: Needs,
+    pub rounding: Bytes,
+    pub created_unix_nanos: u64,
+    pub claim: String,
+    pub cluster: String,
+    pub source: Option<VolumeId>,
+    pub group: Option<Box<Group>>,
+    pub deleted: Option<Box<Deleted>>,
+    pub is_temporary: bool,
+    pub is_untouched: bool,
+    pub is_condemned: bool,
+    /// A snapshot that is not whole yet, and of which its node has nothing worse to say.
+    pub is_only_copying: bool,
+    pub problems: Problems,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum CopyState {
+    /// A snapshot, clone or restore that is not whole yet.
+    Copying(Progress),
+    Ready,
+    /// It cannot change until a controller has said whether it is that owner's.
+    Sealed(Owner),
+    /// Being copied there in a move.
+    Arriving(Progress),
+    /// Whole, and not yet the volume.
+    Arrived,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Progress {
+    pub done: Bytes,
+    pub total: Bytes,
+}
+
+#[derive(Clone)]
+pub struct Group {
+    pub id: VolumeId,
+    pub name: String,
+}
+
+#[derive(Clone)]
+pub struct Deleted {
+    pub was: Option<VolumeId>,
+    pub cause: String,
+    pub since_unix_seconds: u64,
+    pub until_unix_seconds: u64,
+    pub is_old_copy: bool,
+}
+
+#[derive(Clone, Default)]
+pub struct Problems {
+    /// Empty while there are none.
+    pub message: String,
+    pub reasons: Vec<WireReason>,
+}
+
+impl Problems {
+    pub fn add(&mut self, problem: Problem) {
+        let separator = if self.message.is_empty() { "" } else { "; " };
+        self.message = format!("{}{separator}{}", self.message, problem.message);
+        self.reasons.push(problem.ailment.into());
     }
 }
 
-impl berth::Volume {
-    /// 0 for a pinned volume.
-    pub fn generation(&self) -> Generation {
-        Generation(self.custody.as_ref().map_or(0, |custody| custody.generation))
+impl VolumeReport {
+    pub fn is_pinned(&self) -> bool {
+        self.context.is_none()
     }
 
-    pub fn is_arriving(&self) -> bool {
-        self.custody.as_ref().is_some_and(|custody| custody.arriving)
+    pub fn progress(&self) -> Option<Progress> {
+        if let CopyState::Copying(progress) | CopyState::Arriving(progress) = self.state {
+            Some(progress)
+        } else {
+            None
+        }
     }
 
-    /// It is whole, and not yet the volume.
+    pub fn is_whole(&self) -> bool {
+        self.progress().is_none()
+    }
+
+    /// Its generation does not count yet.
+    pub fn is_incoming(&self) -> bool {
+        matches!(self.state, CopyState::Arriving(_) | CopyState::Arrived)
+    }
+
     pub fn has_arrived(&self) -> bool {
-        self.is_arriving() && self.copying.is_none()
+        self.state == CopyState::Arrived
+    }
+
+    pub fn sealed_for(&self) -> Option<&Owner> {
+        if let CopyState::Sealed(to) = &self.state { Some(to) } else { None }
+    }
+
+    pub fn is_changing_hands(&self) -> bool {
+        self.is_incoming() || self.sealed_for().is_some()
     }
 
     /// A whole, readable copy that its node takes for the volume.
     pub fn is_claimed(&self) -> bool {
-        !self.is_changing_hands() && self.copying.is_none() && !self.name.is_empty() && !self.condemned
+        self.state == CopyState::Ready && self.name.is_some() && !self.is_condemned
     }
 
-    pub fn is_changing_hands(&self) -> bool {
-        self.custody.as_ref().is_some_and(|custody| custody.arriving || custody.leaving.is_some())
+    pub fn as_owner(&self) -> Owner {
+        Owner { node: self.holder.clone(), generation: self.generation }
     }
 }
 
-impl From<&Owner> for berth::Title {
-    fn from(title: &Owner) -> Self {
-        Self { node: title.node.to_string(), generation: title.generation.0 }
+/// What a node has of a volume right now.
+#[derive(Clone)]
+pub enum Holding {
+    /// Its pool was read.
+    Nothing,
+    Gone(Owner),
+    Copy(Box<VolumeReport>),
+}
+
+impl Holding {
+    pub fn copy(&self) -> Option<&VolumeReport> {
+        if let Self::Copy(copy) = self { Some(copy) } else { None }
+    }
+
+    pub fn gone_to(&self) -> Option<&Owner> {
+        if let Self::Gone(to) = self { Some(to) } else { None }
     }
 }
 
-impl From<berth::Title> for Owner {
-    fn from(title: berth::Title) -> Self {
-        Self { node: Location::of(&title.node), generation: Generation(title.generation) }
-    }
+#[derive(Clone)]
+pub struct PoolReport {
+    pub node: Location,
+    pub name: PoolName,
+    pub problem: Option<String>,
+    pub available_thick: Bytes,
+    pub available_thin: Bytes,
+    /// `None` is unknown, for both.
+    pub sector_sizes: Option<Vec<SectorSize>>,
+    pub kernel: Option<KernelVersion>,
+    pub figures: PoolFigures,
 }
 
-impl berth::Pool {
-    pub fn meets(&self, needs: Needs) -> Result<(), Unmet> {
-        let sizes: Option<Vec<_>> = match self.kernel {
-            Some(_) => Some(self.sector_sizes.iter().copied().map(SectorSize).collect()),
-            // An agent of the first release gives every file the same, and does not say what its disks have.
-            None => (self.kind == "dir" && self.problem.is_empty()).then(|| vec![SectorSize::OF_LOOPS]),
-        };
-        needs.check(sizes.as_deref(), self.kernel.map(KernelVersion::from))
-    }
-}
-
-impl From<KernelVersion> for berth::KernelVersion {
-    fn from(KernelVersion(major, minor): KernelVersion) -> Self {
-        Self { major, minor }
-    }
-}
-
-impl From<berth::KernelVersion> for KernelVersion {
-    fn from(version: berth::KernelVersion) -> Self {
-        Self(version.major, version.minor)
-    }
-}
-
-impl From<Needs> for Option<berth::Needs> {
-    fn from(needs: Needs) -> Self {
-        let sector_size = needs.sector_size.map_or(0, |size| size.0);
-        (needs != Needs::default())
-            .then(|| berth::Needs { sector_size, oldest_kernel: needs.oldest_kernel.map(Into::into) })
-    }
-}
-
-impl From<Option<berth::Needs>> for Needs {
-    fn from(needs: Option<berth::Needs>) -> Self {
-        let berth::Needs { sector_size, oldest_kernel } = needs.unwrap_or_default();
-        Self {
-            sector_size: (sector_size > 0).then_some(SectorSize(sector_size)),
-            oldest_kernel: oldest_kernel.map(Into::into),
-        }
-    }
+/// All that has changed on a node since its last update.
+pub struct Update {
+    pub node: Location,
+    /// The nodes that have served its pools.
+    pub homes: Vec<Location>,
+    pub revision: u64,
+    pub pools: Vec<PoolReport>,
+    pub changed: Vec<VolumeReport>,
+    pub removed: Vec<VolumeId>,
 }

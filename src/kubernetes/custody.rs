@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use super::{ApiError, Kubernetes, events::Tone, objects::Pv};
 use crate::{
-    cluster::{Link, RouteError},
-    proto::berth,
+    cluster::{Link, RouteError, VolumeReport},
     volume::{Location, Owner, VolumeId},
 };
 
@@ -49,11 +48,11 @@ pub struct Standing {
     pub pv: Pv,
     pub title: Owner,
     /// The link to the owner and its copy, which is at rest, or why it cannot be asked.
-    pub owner: Result<(Link, berth::Volume), RouteError>,
+    pub owner: Result<(Link, VolumeReport), RouteError>,
 }
 
 impl Standing {
-    pub fn reached(self) -> Result<(Link, berth::Volume), OwnershipError> {
+    pub fn reached(self) -> Result<(Link, VolumeReport), OwnershipError> {
         self.owner.map_err(|why| OwnershipError::OwnerAway { node: self.title.node, why })
     }
 }
@@ -81,18 +80,17 @@ impl Kubernetes {
             return self.entitle(&pv, &title).await.map(|()| None);
         }
         let link = self.cluster.directory().link(&title.node);
-        let (link, berth::Holding { copy, gone }) = match link {
+        let (link, holding) = match link {
             Ok(link) => link.holding(id).await.map(|holding| (link, holding))?,
             Err(why) => match self.successor(id, &title).await {
                 Some(heir) => return self.entitle(&pv, &heir).await.map(|()| None),
                 None => return Ok(Some(Standing { pv, title, owner: Err(why) })),
             },
         };
-        let is_its = |copy: &berth::Volume| {
-            copy.copying.is_none() && (!copy.is_arriving() || copy.generation() == title.generation)
-        };
-        let Some(copy) = copy.filter(is_its) else {
-            let onward = gone.map(Owner::from).filter(|gone| gone.generation > title.generation);
+        let is_its =
+            |copy: &&VolumeReport| copy.is_whole() && (!copy.is_incoming() || copy.generation == title.generation);
+        let Some(copy) = holding.copy().filter(is_its).cloned() else {
+            let onward = holding.gone_to().cloned().filter(|gone| gone.generation > title.generation);
             return match onward.or_else(|| self.heir(id, &title)) {
                 Some(next) => self.entitle(&pv, &next).await.map(|()| None),
                 // It may have moved while this was looked up.
@@ -105,14 +103,16 @@ impl Kubernetes {
             };
         };
 
-        let custody = copy.custody.clone().ok_or(OwnershipError::Pinned)?;
-        let leaving = custody.leaving.map(Owner::from).filter(|to| to.generation >= title.generation);
-        if copy.generation() > title.generation {
-            self.entitle(&pv, &Owner { generation: copy.generation(), ..title }).await?;
-        } else if custody.arriving {
+        if copy.is_pinned() {
+            return Err(OwnershipError::Pinned);
+        }
+        let leaving = copy.sealed_for().cloned().filter(|to| to.generation >= title.generation);
+        if copy.generation > title.generation {
+            self.entitle(&pv, &Owner { generation: copy.generation, ..title }).await?;
+        } else if copy.is_incoming() {
             // The old copy goes first, so that it cannot be taken for the volume once the new one is in use.
             self.retire_others(id, &title, false).await;
-            self.announce_arrival(id, &pv, &title, custody.version.is_some()).await;
+            self.announce_arrival(id, &pv, &title, copy.version.is_some()).await;
             link.confirm(id, &title).await?;
         } else if let Some(to) = leaving {
             let next = if self.has_taken_over(id, &to).await? {
@@ -121,7 +121,7 @@ impl Kubernetes {
                 Owner { generation: to.generation.next(), ..title }
             };
             self.entitle(&pv, &next).await?;
-        } else if copy.generation() < title.generation {
+        } else if copy.generation < title.generation {
             link.confirm(id, &title).await?;
         } else {
             self.expect_no_forgotten_failover(id, &copy)?;
@@ -138,14 +138,10 @@ impl Kubernetes {
             .directory()
             .copies(id)
             .iter()
-            .find(|(node, _)| *node == title.node)
-            .and_then(|(_, copy)| copy.custody.clone());
+            .find(|copy| copy.holder == title.node)
+            .and_then(|copy| copy.sealed_for().cloned());
         // Only a higher generation on the PersistentVolume can have undone a seal.
-        match last_report
-            .and_then(|custody| custody.leaving)
-            .map(Owner::from)
-            .filter(|to| to.generation > title.generation)
-        {
+        match last_report.filter(|to| to.generation > title.generation) {
             Some(to) => self.has_taken_over(id, &to).await.ok()?.then_some(to),
             None => self.heir(id, title).filter(|_| self.looks_gone(title.node.digest())),
         }
@@ -154,17 +150,13 @@ impl Kubernetes {
     /// Another node that has this very generation has been given the owner's disk.
     fn heir(&self, id: VolumeId, title: &Owner) -> Option<Owner> {
         let directory = self.cluster.directory();
-        let is_heir = |(node, copy): &&(Location, berth::Volume)| {
-            *node != title.node
-                && copy.generation() == title.generation
+        let is_heir = |copy: &&VolumeReport| {
+            copy.holder != title.node
+                && copy.generation == title.generation
                 && !copy.is_changing_hands()
-                && directory.link(node).is_ok()
+                && directory.reaches(&copy.holder)
         };
-        directory
-            .copies(id)
-            .iter()
-            .find(is_heir)
-            .map(|(node, _)| Owner { node: node.clone(), generation: title.generation })
+        directory.copies(id).iter().find(is_heir).map(VolumeReport::as_owner)
     }
 
     /// Whether the node that a copy was sealed for has all of it, or has had.
@@ -173,16 +165,12 @@ impl Kubernetes {
         if link.is_err() && self.is_lost(to.node.digest()).await? {
             return Ok(false);
         }
-        let berth::Holding { copy, gone } = link?.holding(id).await?;
-        let has = |copy: berth::Volume| {
-            copy.copying.is_none()
-                && if copy.is_arriving() {
-                    copy.generation() == to.generation
-                } else {
-                    copy.generation() >= to.generation
-                }
+        let holding = link?.holding(id).await?;
+        let has = |copy: &VolumeReport| {
+            copy.is_whole()
+                && if copy.is_incoming() { copy.generation == to.generation } else { copy.generation >= to.generation }
         };
-        Ok(copy.is_some_and(has) || gone.is_some_and(|gone| gone.generation > to.generation.0))
+        Ok(holding.copy().is_some_and(has) || holding.gone_to().is_some_and(|gone| gone.generation > to.generation))
     }
 
     async fn announce_arrival(&self, id: VolumeId, pv: &Pv, title: &Owner, has_data: bool) {
@@ -203,12 +191,12 @@ impl Kubernetes {
     pub(super) async fn retire_others(&self, id: VolumeId, owner: &Owner, deleted: bool) {
         let links: Vec<_> = {
             let directory = self.cluster.directory();
-            let is_older = |copy: &berth::Volume| {
-                copy.generation() < owner.generation
-                    || (copy.is_arriving() && (deleted || copy.generation() == owner.generation))
+            let is_older = |copy: &VolumeReport| {
+                copy.generation < owner.generation
+                    || (copy.is_incoming() && (deleted || copy.generation == owner.generation))
             };
             let mut nodes: Vec<_> =
-                directory.copies(id).iter().filter(|(_, copy)| is_older(copy)).map(|(node, _)| node).collect();
+                directory.copies(id).iter().filter(|copy| is_older(copy)).map(|copy| &copy.holder).collect();
             nodes.extend(directory.node_by_digest(id.node_digest()).filter(|_| deleted));
             nodes.into_iter().filter(|node| **node != owner.node).filter_map(|node| directory.link(node).ok()).collect()
         };

@@ -12,9 +12,8 @@ use super::{
     objects::{DELETED, GENERATION, OWNER, Pv, Workload},
 };
 use crate::{
-    cluster::{Conflict, RouteError},
-    proto::berth,
-    volume::{Failover, Location, Owner, VolumeId},
+    cluster::{Conflict, RouteError, VolumeReport},
+    volume::{Failover, Owner, VolumeId},
 };
 
 /// Should several name one volume, all controllers must choose the same.
@@ -40,7 +39,7 @@ impl Kubernetes {
     }
 
     fn is_reported_unpinned(&self, id: VolumeId) -> bool {
-        self.cluster.directory().volume(id).is_some_and(|(_, volume)| volume.custody.is_some())
+        self.cluster.directory().volume(id).is_some_and(|volume| !volume.is_pinned())
     }
 
     /// From memory.
@@ -84,45 +83,45 @@ impl Kubernetes {
             return false;
         }
         let directory = self.cluster.directory();
-        let (own, others): (Vec<_>, Vec<_>) = directory.copies(id).iter().partition(|(node, _)| *node == reported.node);
-        let birth = own.first().map(|(_, copy)| copy.created_unix_nanos);
-        !others.iter().any(|(node, copy)| {
-            let heir = copy.custody.as_ref().and_then(|custody| custody.leaving.as_ref());
-            (copy.generation() >= written.generation || *node == written.node)
-                && !copy.is_arriving()
-                && heir.is_none_or(|heir| heir.node != reported.node.as_str())
+        let (own, others): (Vec<_>, Vec<_>) =
+            directory.copies(id).iter().partition(|copy| copy.holder == reported.node);
+        let birth = own.first().map(|copy| copy.created_unix_nanos);
+        !others.iter().any(|copy| {
+            let (node, heir) = (&copy.holder, copy.sealed_for());
+            (copy.generation >= written.generation || *node == written.node)
+                && !copy.is_incoming()
+                && heir.is_none_or(|heir| heir.node != reported.node)
                 && (directory.link(node).is_ok() || Some(copy.created_unix_nanos) == birth)
         })
     }
 
     /// A younger `availability` volume under the same id may be a failover that etcd has forgotten.
-    pub(super) fn expect_no_forgotten_failover(&self, id: VolumeId, owned: &berth::Volume) -> Result<(), RouteError> {
+    pub(super) fn expect_no_forgotten_failover(&self, id: VolumeId, owned: &VolumeReport) -> Result<(), RouteError> {
         let directory = self.cluster.directory();
-        let is_replacement = |copy: &berth::Volume| {
+        let is_replacement = |copy: &VolumeReport| {
             copy.is_claimed()
-                && copy.generation() > owned.generation()
+                && copy.generation > owned.generation
                 && copy.created_unix_nanos != owned.created_unix_nanos
         };
         let may_fail_over = owned.parameters.get("failover").is_some_and(|mode| mode == Failover::Availability.name());
         let mut nodes: Vec<_> = directory
             .copies(id)
             .iter()
-            .filter(|(_, copy)| may_fail_over && is_replacement(copy))
-            .map(|(node, _)| node.clone())
+            .filter(|copy| may_fail_over && is_replacement(copy))
+            .map(|copy| copy.holder.clone())
             .collect();
         if nodes.is_empty() {
             return Ok(());
         }
-        nodes.insert(0, Location::of(&owned.node));
+        nodes.insert(0, owned.recorded_node.clone());
         Err(RouteError::Conflict(Conflict { id, nodes, owner: None }))
     }
 
     /// The highest generation that any node has reported as its own.
     pub(super) fn reported_title(&self, id: VolumeId) -> Option<Owner> {
         let directory = self.cluster.directory();
-        let own = directory.copies(id).iter().filter(|(_, copy)| !copy.is_arriving());
-        let (node, volume) = own.rev().max_by_key(|(_, copy)| copy.generation())?;
-        Some(Owner { node: node.clone(), generation: volume.generation() })
+        let own = directory.copies(id).iter().filter(|copy| !copy.is_incoming());
+        own.rev().max_by_key(|copy| copy.generation).map(VolumeReport::as_owner)
     }
 
     pub(super) async fn read_pv(&self, name: &str) -> Result<Option<Pv>, ApiError> {

@@ -45,13 +45,8 @@ impl Kubernetes {
     }
 
     async fn delete_where_reported(&self, id: VolumeId) -> Result<(), OwnershipError> {
-        let title = self
-            .cluster
-            .directory()
-            .volume(id)
-            .filter(|(_, copy)| !copy.is_arriving())
-            .map(|(node, copy)| Owner { node: node.clone(), generation: copy.generation() });
-        let is_in_limbo = self.cluster.directory().volume(id).is_some_and(|(_, copy)| copy.is_changing_hands());
+        let title = self.cluster.directory().volume(id).filter(|copy| !copy.is_incoming()).map(|copy| copy.as_owner());
+        let is_in_limbo = self.cluster.directory().volume(id).is_some_and(|copy| copy.is_changing_hands());
         let node = title.as_ref().map_or(id.node_digest(), |title| title.node.digest());
         match self.cluster.route(id) {
             // With no PersistentVolume, nothing else would ever end its move.

@@ -14,17 +14,8 @@ use super::{
     objects::{Host, Pv},
 };
 use crate::{
-    cluster::{Link, RouteError},
-    proto::{
-        berth,
-        csi::{
-            self,
-            volume_capability::{
-                AccessMode, AccessType as WireAccessType, BlockVolume, MountVolume, access_mode::Mode,
-            },
-        },
-    },
-    volume::{AccessType, CLUSTER_KEY, Failover, Map, Owner, TOPOLOGY_KEY, VolumeId},
+    cluster::{Link, Replacement, RouteError},
+    volume::{Failover, Location, Map, Owner, TOPOLOGY_KEY, VolumeId},
 };
 
 const REMINDER_PAUSE: Duration = Duration::from_secs(300);
@@ -40,11 +31,10 @@ impl Kubernetes {
             return standing.reached().map(drop);
         }
         let Standing { pv, title, .. } = standing;
-        let known = self.cluster.directory().volume(id).map(|(_, volume)| volume.clone());
+        let known = self.cluster.directory().volume(id).cloned();
         // A damaged record tells nothing.
-        let known = known.filter(|volume| volume.custody.is_some());
-        let context =
-            known.as_ref().and_then(|known| known.custody.as_ref()).map_or(&pv.context, |custody| &custody.context);
+        let known = known.filter(|volume| !volume.is_pinned());
+        let context = known.as_ref().and_then(|known| known.context.as_deref()).unwrap_or(&pv.context);
         if context.get("failover").map(String::as_str) != Some(Failover::Availability.name()) {
             let error = OwnershipError::OwnerLost(title.node);
             if self.is_news(format!("lost {id}"), REMINDER_PAUSE) {
@@ -69,23 +59,32 @@ impl Kubernetes {
         if let Some(host) = self.hosts.filter(is_unheard).first().filter(|_| !self.cluster.has_heard_all()) {
             return Err(RouteError::Unheard(format!("the node {}, which may have a newer copy", host.name)).into());
         }
-        let mut request = replacement(context.clone(), &pv)?;
-        match known {
-            Some(known) => request.parameters = known.parameters,
-            None => request.mutable_parameters = self.attributes_of(&pv).await?,
-        }
+        let lacking =
+            || OwnershipError::Unreplaceable("its PersistentVolume lacks the volumeAttributes that Berth gave it");
+        let mut parameters = context.clone();
+        let kind = parameters.remove("kind").and_then(|kind| kind.parse().ok()).ok_or_else(lacking)?;
+        let name = parameters.remove("name").ok_or_else(lacking)?;
+        // The provisioner adds a key of its own.
+        parameters.retain(|key, _| key != "origin" && !key.contains('/'));
+        let (parameters, mutable_parameters) = match &known {
+            Some(known) => (Map::clone(&known.parameters), Map::new()),
+            None => (parameters, self.attributes_of(&pv).await?),
+        };
         // Above the generation of any move that the lost node had begun.
         let next = Owner { node: target.node.clone(), generation: title.generation.next().next() };
-        let origin = pv.context.get("origin").map_or_else(|| title.node.to_string(), Clone::clone);
-        request.parameters.extend(self.identity().map(|identity| (CLUSTER_KEY.into(), identity.into())));
-        let claim = pv.claim.clone().unwrap_or_default();
-        let named = [("namespace", claim.namespace), ("name", claim.name)].into_iter();
-        request
-            .parameters
-            .extend(named.filter_map(|(key, value)| Some((format!("csi.storage.k8s.io/pvc/{key}"), value?))));
-        let request =
-            berth::ReplaceRequest { volume: id.into(), generation: next.generation.0, origin, request: Some(request) };
-        target.change(target.custodian().replace(request)).await?;
+        let replacement = Replacement {
+            id,
+            generation: next.generation,
+            origin: pv.context.get("origin").map_or(title.node, |origin| Location::of(origin)),
+            name,
+            kind,
+            size: pv.size,
+            parameters,
+            mutable_parameters,
+            cluster: self.identity().map(String::from),
+            claim: pv.claim.clone().and_then(|claim| claim.namespace.zip(claim.name)),
+        };
+        target.replace(replacement).await?;
         self.entitle(&pv, &next).await
     }
 
@@ -102,26 +101,4 @@ impl Kubernetes {
         }
         Ok(Map::new())
     }
-}
-
-fn replacement(mut context: Map, pv: &Pv) -> Result<csi::CreateVolumeRequest, OwnershipError> {
-    let lacking =
-        || OwnershipError::Unreplaceable("its PersistentVolume lacks the volumeAttributes that Berth gave it");
-    let access_type = match context.remove("kind").and_then(|kind| kind.parse().ok()).ok_or_else(lacking)? {
-        AccessType::Block => WireAccessType::Block(BlockVolume {}),
-        AccessType::Mount(kind) => {
-            WireAccessType::Mount(MountVolume { fs_type: kind.to_string(), ..Default::default() })
-        }
-    };
-    let name = context.remove("name").ok_or_else(lacking)?;
-    // The provisioner adds a key of its own.
-    context.retain(|key, _| key != "origin" && !key.contains('/'));
-    let access_mode = Some(AccessMode { mode: Mode::SingleNodeWriter.into() });
-    Ok(csi::CreateVolumeRequest {
-        name,
-        capacity_range: Some(csi::CapacityRange { required_bytes: pv.size.signed(), limit_bytes: 0 }),
-        volume_capabilities: vec![csi::VolumeCapability { access_type: Some(access_type), access_mode }],
-        parameters: context,
-        ..Default::default()
-    })
 }

@@ -172,7 +172,7 @@ impl Kubernetes {
     fn is_held_by(&self, pv: &Pv, node: &Location) -> bool {
         let Some(id) = pv.id.filter(|_| !pv.is_deleted && !self.serves_a_daemon(pv)) else { return false };
         let has_arrived =
-            self.cluster.directory().copies(id).iter().any(|(holder, copy)| holder == node && copy.has_arrived());
+            self.cluster.directory().copies(id).iter().any(|copy| copy.holder == *node && copy.has_arrived());
         has_arrived
             || [self.reported_title(id), pv.implied_title()].into_iter().flatten().any(|title| title.node == *node)
     }
@@ -219,7 +219,7 @@ impl Kubernetes {
                 self.is_held_by(pv, &host.location)
                     && (host.is_draining()
                         || pv.id.is_some_and(|id| {
-                            self.cluster.directory().copies(id).iter().any(|(_, copy)| copy.is_changing_hands())
+                            self.cluster.directory().copies(id).iter().any(|copy| copy.is_changing_hands())
                         }))
             });
         stranded.extend(awaited.iter().filter(|pv| host.is_draining() && self.users_of(pv).is_empty()).cloned());

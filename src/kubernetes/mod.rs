@@ -36,8 +36,8 @@ use objects::{Claim, Host, Pv, Workload};
 pub use objects::{GENERATION, OWNER};
 use parking_lot::Mutex;
 use prometheus_client::registry::Registry;
-pub use sweep::SweepOptions;
 use sweep::Sweeper;
+pub use sweep::{Finding, Survey, SweepOptions};
 pub use webhook::Webhook;
 
 use crate::{

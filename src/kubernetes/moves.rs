@@ -2,12 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use tonic::Code;
-
 use super::{Kubernetes, OwnershipError, custody::Standing, events::Tone, objects::Pv};
 use crate::{
-    cluster::{Link, RouteError},
-    proto::berth,
+    cluster::{Link, VerdictKind, VolumeReport},
     volume::{Generation, Location, Owner, VolumeId},
 };
 
@@ -18,7 +15,7 @@ const PROGRESS_PAUSE: Duration = Duration::from_secs(30);
 
 fn is_passing(error: &OwnershipError) -> bool {
     match error {
-        OwnershipError::Route(RouteError::Verdict(status)) => status.code() == Code::Aborted,
+        OwnershipError::Route(error) => error.is(VerdictKind::Busy),
         other => matches!(other, OwnershipError::Contended),
     }
 }
@@ -79,23 +76,25 @@ impl Kubernetes {
         id: VolumeId,
         standing: &Standing,
         owner: &Link,
-        copy: &berth::Volume,
+        copy: &VolumeReport,
         target: &Link,
     ) -> Result<(), OwnershipError> {
         let Standing { pv, title, .. } = standing;
-        let there =
-            target.holding(id).await?.copy.filter(|there| there.is_arriving() && there.generation() > title.generation);
+        let there = target
+            .holding(id)
+            .await?
+            .copy()
+            .cloned()
+            .filter(|there| there.is_incoming() && there.generation > title.generation);
         if let Some(arrived) = there.as_ref().filter(|there| there.has_arrived()) {
             return self.conclude_move(id, standing, owner, copy, (&target.node, arrived)).await;
         }
-        if let Ok(pool) = copy.pool.parse() {
-            self.cluster.directory().expect_fit(&target.node, &pool, copy.needs.into())?;
-        }
+        self.cluster.directory().expect_fit(&target.node, &copy.pool, copy.needs)?;
         let handover = owner.release(id, title).await?;
         if self.is_news(format!("moving {id} {}", title.generation), PROGRESS_PAUSE) {
             let progress = there
-                .and_then(|there| there.copying)
-                .map_or(0, |it| it.done_bytes.saturating_mul(100) / it.total_bytes.max(1));
+                .and_then(|there| there.progress())
+                .map_or(0, |it| it.done.0.saturating_mul(100) / it.total.0.max(1));
             let message =
                 format!("Moving the volume {} from {} to {}: {progress}% done", pv.name, title.node, target.node);
             self.tell(pv.claim.as_ref(), Tone::Normal, "VolumeMoving", message).await;
@@ -109,11 +108,11 @@ impl Kubernetes {
         id: VolumeId,
         Standing { pv, title, .. }: &Standing,
         owner: &Link,
-        copy: &berth::Volume,
-        (node, arrived): (&Location, &berth::Volume),
+        copy: &VolumeReport,
+        (node, arrived): (&Location, &VolumeReport),
     ) -> Result<(), OwnershipError> {
-        let version = |volume: &berth::Volume| volume.custody.as_ref()?.version;
-        let next = Owner { node: node.clone(), generation: arrived.generation() };
+        let version = |volume: &VolumeReport| volume.version;
+        let next = Owner { node: node.clone(), generation: arrived.generation };
         let is_current = version(arrived) == version(copy) && next.generation == title.generation.next();
         if is_current {
             // Guarded before its cordon is read, so that any drain which that read misses will wait.
@@ -123,9 +122,7 @@ impl Kubernetes {
         match version(arrived).filter(|_| is_current && is_safe) {
             // Whoever settles the volume next finds the seal, and swaps the owner.
             Some(version) => match owner.seal(id, version, &next).await {
-                Err(RouteError::Verdict(status)) if status.code() == Code::FailedPrecondition => {
-                    Err(OwnershipError::Contended)
-                }
+                Err(error) if error.is(VerdictKind::WrongState) => Err(OwnershipError::Contended),
                 other => Ok(other?),
             },
             None => {

@@ -69,10 +69,10 @@ impl Kubernetes {
         let directory = self.cluster.directory();
         let copies = pv.id.map(|id| directory.copies(id)).unwrap_or_default();
         let (pool, provisioning) =
-            placement_of(copies.first().map_or(&pv.context, |(_, copy)| &copy.parameters)).unwrap_or_default();
-        let arriving = copies.iter().find(|(node, copy)| copy.is_arriving() && directory.link(node).is_ok());
-        let arriving_on = arriving.map(|(node, _)| node.clone());
-        let needs = copies.first().and_then(|(_, copy)| copy.needs).into();
+            placement_of(copies.first().map_or(&pv.context, |copy| &copy.parameters)).unwrap_or_default();
+        let arriving = copies.iter().find(|copy| copy.is_incoming() && directory.reaches(&copy.holder));
+        let arriving_on = arriving.map(|copy| copy.holder.clone());
+        let needs = copies.first().map(|copy| copy.needs).unwrap_or_default();
         Load { owner, pool, provisioning, size: pv.size, needs, arriving_on }
     }
 

@@ -11,7 +11,7 @@ use std::{
 use parking_lot::Mutex;
 
 use super::{Kubernetes, OwnershipError, events::Tone, objects::Pv};
-use crate::{proto::berth, volume::VolumeId};
+use crate::{cluster::VolumeReport, volume::VolumeId};
 
 const TICK: Duration = Duration::from_secs(1);
 const TICKS_PER_POD_CHECK: u64 = 4;
@@ -69,11 +69,8 @@ impl Kubernetes {
     fn is_untidy(&self, pv: &Pv) -> bool {
         let (Some(id), Some(title)) = (pv.id, pv.implied_title()) else { return false };
         let directory = self.cluster.directory();
-        let mut whole =
-            directory.copies(id).iter().filter(|(node, copy)| copy.copying.is_none() && directory.link(node).is_ok());
-        whole.any(|(node, copy)| {
-            copy.is_changing_hands() || *node != title.node || copy.generation() != title.generation
-        })
+        let mut whole = directory.copies(id).iter().filter(|copy| copy.is_whole() && directory.reaches(&copy.holder));
+        whole.any(|copy| copy.is_changing_hands() || copy.holder != title.node || copy.generation != title.generation)
     }
 
     async fn tidy(&self, id: VolumeId) -> Result<(), OwnershipError> {
@@ -82,10 +79,10 @@ impl Kubernetes {
         let Ok((owner, copy)) = &standing.owner else { return Ok(()) };
         self.retire_others(id, &standing.title, false).await;
         let copies = self.cluster.directory().copies(id).to_vec();
-        let is_newer = |copy: &berth::Volume| copy.has_arrived() && copy.generation() > standing.title.generation;
-        for (node, _) in copies.iter().filter(|(_, copy)| is_newer(copy)) {
+        let is_newer = |copy: &VolumeReport| copy.has_arrived() && copy.generation > standing.title.generation;
+        for node in copies.iter().filter(|copy| is_newer(copy)).map(|copy| &copy.holder) {
             let Ok(link) = self.cluster.directory().link(node) else { continue };
-            if let Some(arrived) = link.holding(id).await?.copy.filter(is_newer) {
+            if let Some(arrived) = link.holding(id).await?.copy().cloned().filter(is_newer) {
                 self.conclude_move(id, &standing, owner, copy, (node, &arrived)).await?;
                 return self.settle(id).await.map(drop);
             }

@@ -7,7 +7,7 @@ use crate::{cluster::RouteError, kubernetes::OwnershipError};
 pub fn route_code(error: &RouteError) -> Code {
     use RouteError::*;
     match error {
-        Verdict(status) => status.code(),
+        Verdict(verdict) => verdict.code,
         // Never a final code: the node may be doing the work, or holding the volume.
         Unreachable { .. } | Unheard(_) | Conflict(_) => Code::Unavailable,
         Busy => Code::Aborted,

@@ -8,6 +8,7 @@ use super::{
     status::Refusal,
 };
 use crate::{
+    cluster::VolumeReport,
     proto::berth::{self, admin_client::AdminClient},
     volume::{IdType, Location, VolumeId, VolumeName},
 };
@@ -40,7 +41,7 @@ impl Catalogue for Routed {
     }
 
     async fn page(&self, page: Page, node: Option<Location>) -> Result<Listed, Refusal> {
-        Ok(page.cut(self.cluster.directory().list(&page.0, node.as_ref())))
+        Ok(page.cut(self.cluster.directory().list(&page.0, node.as_ref()).into_iter().map(Into::into).collect()))
     }
 
     async fn resolve(&self, id_type: IdType, name: VolumeName) -> Result<VolumeId, Refusal> {
@@ -54,12 +55,13 @@ impl Catalogue for Routed {
             IdType::Volume | IdType::Trash => link.ask(admin.get_volume(request)).await?,
             IdType::Snapshot | IdType::Group => link.ask(admin.get_snapshot(request)).await?,
         };
-        if let Some(volume) = &mut detail.volume {
+        if let Some(mut report) = detail.volume.take().and_then(|volume| VolumeReport::read(&link.node, volume)) {
             let directory = self.cluster.directory();
-            directory.note_clash(id, volume);
-            if let Some((node, arriving)) = directory.copies(id).iter().skip(1).find(|(_, copy)| copy.copying.is_some())
-            {
-                (volume.destination, volume.copying) = (node.to_string(), arriving.copying);
+            directory.clashes(id).for_each(|clash| report.problems.add(clash));
+            let volume = detail.volume.insert(report.into());
+            if let Some(arriving) = directory.copies(id).iter().skip(1).find(|copy| !copy.is_whole()) {
+                (volume.destination, volume.copying) =
+                    (arriving.holder.to_string(), arriving.progress().map(Into::into));
             }
         }
         Ok(detail)

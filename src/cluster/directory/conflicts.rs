@@ -5,8 +5,11 @@
 
 use std::{cmp::Reverse, fmt};
 
-use super::{Directory, Held};
-use crate::volume::{IdType, Location, VolumeId};
+use super::Directory;
+use crate::{
+    cluster::VolumeReport,
+    volume::{IdType, Location, VolumeId},
+};
 
 #[derive(Debug, thiserror::Error)]
 pub struct Conflict {
@@ -27,20 +30,20 @@ impl fmt::Display for Conflict {
     }
 }
 
-/// Trash keeps the custody that it had, and goes nowhere.
-fn is_pinned(id: VolumeId, (_, copy): &Held) -> bool {
-    copy.custody.is_none() || id.id_type() != IdType::Volume
+/// Trash keeps the ownership that it had, and goes nowhere.
+fn stays(copy: &VolumeReport) -> bool {
+    copy.is_pinned() || copy.id.id_type() != IdType::Volume
 }
 
-fn is_at_home((node, copy): &Held) -> bool {
-    copy.node == node.as_str()
+fn is_at_home(copy: &VolumeReport) -> bool {
+    copy.recorded_node == copy.holder
 }
 
 impl Directory {
     /// A pinned volume that turns up elsewhere while its node is down has had its disk moved.
     pub(super) fn drop_copies_of_moved_disks(&mut self, id: VolumeId) {
-        let is_gone = |held: &&Held| is_pinned(id, held) && self.link(&held.0).is_err();
-        let gone: Vec<_> = self.copies(id).iter().filter(is_gone).map(|(node, _)| node.clone()).collect();
+        let gone = self.copies(id).iter().filter(|copy| stays(copy) && !self.reaches(&copy.holder));
+        let gone: Vec<_> = gone.map(|copy| copy.holder.clone()).collect();
         gone.iter().for_each(|node| self.drop_copy(id, node));
     }
 
@@ -50,28 +53,26 @@ impl Directory {
     }
 
     /// Whether this copy is known to be the volume, whatever other nodes say.
-    fn is_rightful(&self, id: VolumeId, held: &Held) -> bool {
-        held.1.is_claimed()
-            && if is_pinned(id, held) { is_at_home(held) } else { self.owners.get(&id) == Some(&held.0) }
+    fn is_rightful(&self, copy: &VolumeReport) -> bool {
+        copy.is_claimed()
+            && if stays(copy) { is_at_home(copy) } else { self.owners.get(&copy.id) == Some(&copy.holder) }
     }
 
     pub(super) fn rank_copies(&mut self, id: VolumeId) {
         let Some(mut copies) = self.volumes.get_mut(&id).filter(|copies| copies.len() > 1).map(std::mem::take) else {
             return;
         };
-        copies.sort_by_key(|held| {
-            Reverse((self.is_rightful(id, held), !held.1.is_arriving(), held.1.generation(), is_at_home(held)))
-        });
+        copies.sort_by_key(|it| Reverse((self.is_rightful(it), !it.is_incoming(), it.generation, is_at_home(it))));
         self.volumes.insert(id, copies);
     }
 
     /// Not the unpinned copy of a node that is down: a failover leaves one behind.
     pub fn conflict(&self, id: VolumeId) -> Option<Conflict> {
         let copies = Some(self.copies(id)).filter(|copies| copies.len() > 1)?;
-        let counts = |held: &&Held| held.1.is_claimed() && (is_pinned(id, held) || self.link(&held.0).is_ok());
-        let mut nodes: Vec<_> = copies.iter().filter(counts).map(|(node, _)| node.clone()).collect();
+        let counts = |copy: &&VolumeReport| copy.is_claimed() && (stays(copy) || self.reaches(&copy.holder));
+        let mut nodes: Vec<_> = copies.iter().filter(counts).map(|copy| copy.holder.clone()).collect();
         nodes.sort();
-        let owner = copies.first().filter(|held| self.is_rightful(id, held)).map(|(node, _)| node.clone());
+        let owner = copies.first().filter(|copy| self.is_rightful(copy)).map(|copy| copy.holder.clone());
         (nodes.len() > 1).then_some(Conflict { id, nodes, owner })
     }
 

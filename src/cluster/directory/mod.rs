@@ -12,31 +12,26 @@ use std::{
 
 pub use conflicts::Conflict;
 
-use super::{Address, RouteError, link::Link};
-use crate::{
-    proto::berth,
-    volume::{
-        Bytes, Digest, IdType, Location, Map, Needs, PoolName, Provisioning, Reason, Selection, VolumeId, VolumeName,
-    },
+use super::{Address, Link, PoolReport, RouteError, VolumeReport, reports::Update};
+use crate::volume::{
+    Bytes, Digest, IdType, Location, Map, Needs, PoolName, Problem, Provisioning, Reason, Selection, VolumeId,
+    VolumeName,
 };
 
 const DOWN: &str = "its agent is not connected";
 
-pub type Held = (Location, berth::Volume);
-
 #[derive(Default)]
 pub struct Directory {
     nodes: BTreeMap<Location, NodeState>,
-    /// Each volume's copies with the nodes that reported them, the one that counts first.
-    volumes: BTreeMap<VolumeId, Vec<Held>>,
-    /// Those of pinned volumes, kept apart because most volumes have the same.
-    parameters: HashMap<VolumeId, Arc<Map>>,
-    distinct_parameters: HashSet<Arc<Map>>,
+    /// Each volume's copies, the one that counts first.
+    volumes: BTreeMap<VolumeId, Vec<VolumeReport>>,
+    /// Shared, because most volumes have the same.
+    parameters: HashSet<Arc<Map>>,
     /// Of volumes with several copies: whom the PersistentVolume was last found to name.
     owners: HashMap<VolumeId, Location>,
     by_digest: HashMap<Digest, Location>,
     /// Who has a pool that was once served under another node's name.
-    heirs: HashMap<Digest, Location>,
+    former_names: HashMap<Digest, Location>,
 }
 
 #[derive(Default)]
@@ -46,15 +41,15 @@ pub struct NodeState {
     pub down_since: Option<Instant>,
     /// Where it last answered, for as long as that is among the peers.
     address: Option<Address>,
-    pools: Vec<berth::Pool>,
+    pools: Vec<PoolReport>,
     reported: HashSet<VolumeId>,
     /// No longer reported, but not known to be deleted: their pool is unavailable.
     unconfirmed: HashSet<VolumeId>,
 }
 
 impl NodeState {
-    fn pool(&self, name: &PoolName) -> Option<&berth::Pool> {
-        self.pools.iter().find(|pool| pool.name == name.as_str())
+    fn pool(&self, name: &PoolName) -> Option<&PoolReport> {
+        self.pools.iter().find(|pool| pool.name == *name)
     }
 
     pub fn has_volumes(&self) -> bool {
@@ -72,23 +67,25 @@ impl NodeState {
 
     /// A node that is down has no room, which keeps the scheduler away from it.
     pub fn available(&self, pool: &PoolName, provisioning: Provisioning) -> Bytes {
-        Bytes(self.link.as_ref().and(self.pool(pool)).map_or(0, |pool| match provisioning {
-            Provisioning::Thick => pool.available_thick_bytes,
-            Provisioning::Thin => pool.available_thin_bytes,
-        }))
+        self.link.as_ref().and(self.pool(pool)).map_or(Bytes(0), |pool| match provisioning {
+            Provisioning::Thick => pool.available_thick,
+            Provisioning::Thin => pool.available_thin,
+        })
     }
 
-    pub fn pool_reports(&self) -> impl Iterator<Item = berth::Pool> {
+    pub fn pool_reports(&self) -> impl Iterator<Item = PoolReport> {
         self.pools.iter().cloned().map(|pool| match self.link {
             Some(_) => pool,
-            None => berth::Pool { problem: DOWN.into(), available_thick_bytes: 0, available_thin_bytes: 0, ..pool },
+            None => {
+                PoolReport { problem: Some(DOWN.into()), available_thick: Bytes(0), available_thin: Bytes(0), ..pool }
+            }
         })
     }
 }
 
 impl Directory {
     /// False if the node is connected already, through another address.
-    pub(super) fn connect(&mut self, link: Link, inventory: berth::Inventory) -> bool {
+    pub(super) fn connect(&mut self, link: Link, inventory: Update) -> bool {
         let node = link.node.clone();
         let state = self.nodes.entry(node.clone()).or_default();
         if state.link.is_some() {
@@ -113,21 +110,22 @@ impl Directory {
         }
     }
 
-    pub(super) fn apply(&mut self, node: &Location, update: berth::Inventory) {
-        self.heirs.extend(update.homes.iter().map(|home| (Location::of(home).digest(), node.clone())));
+    pub(super) fn apply(&mut self, node: &Location, update: Update) {
+        self.former_names.extend(update.homes.iter().map(|home| (home.digest(), node.clone())));
         let Some(state) = self.nodes.get_mut(node) else { return };
         state.pools = update.pools;
         let mut arrivals = Vec::new();
-        for (id, volume) in update.changed.into_iter().filter_map(|volume| Some((volume.id.parse().ok()?, volume))) {
-            arrivals.extend(self.copies(id).is_empty().then_some(id));
-            self.enter(id, node, volume);
+        for volume in update.changed {
+            arrivals.extend(self.copies(volume.id).is_empty().then_some(volume.id));
+            self.enter(volume);
         }
         let Some(state) = self.nodes.get_mut(node) else { return };
-        for id in update.removed.iter().filter_map(|id| id.parse().ok()) {
+        for id in update.removed {
             state.reported.remove(&id);
             state.unconfirmed.insert(id);
         }
-        let was_read = |id: &VolumeId| state.pools.iter().any(|pool| pool.problem.is_empty() && id.is_in(&pool.name));
+        let was_read =
+            |id: &VolumeId| state.pools.iter().any(|pool| pool.problem.is_none() && id.is_in(pool.name.as_str()));
         let deleted: Vec<_> = state.unconfirmed.extract_if(was_read).collect();
         deleted.into_iter().for_each(|id| self.drop_copy(id, node));
         for (id, clash) in arrivals.into_iter().filter_map(|id| Some((id, self.clash(id)?))) {
@@ -135,24 +133,31 @@ impl Directory {
         }
     }
 
-    fn enter(&mut self, id: VolumeId, node: &Location, mut volume: berth::Volume) {
-        let is_news = self.copies(id).iter().all(|(holder, _)| holder != node);
+    fn share(&mut self, parameters: Arc<Map>) -> Arc<Map> {
+        if let Some(shared) = self.parameters.get(&parameters) {
+            return shared.clone();
+        } else if self.parameters.len() == self.parameters.capacity() {
+            self.parameters.retain(|shared| Arc::strong_count(shared) > 1);
+            self.parameters.reserve(self.parameters.len());
+        }
+        self.parameters.insert(parameters.clone());
+        parameters
+    }
+
+    fn enter(&mut self, mut volume: VolumeReport) {
+        let id = volume.id;
+        let is_news = self.copies(id).iter().all(|copy| copy.holder != volume.holder);
         if is_news {
             self.drop_copies_of_moved_disks(id);
         }
-        if let Some(state) = self.nodes.get_mut(node) {
+        if let Some(state) = self.nodes.get_mut(&volume.holder) {
             state.unconfirmed.remove(&id);
             state.reported.insert(id);
         }
+        volume.parameters = self.share(volume.parameters);
         let copies = self.volumes.entry(id).or_insert_with(|| Vec::with_capacity(1));
-        copies.retain(|(holder, _)| holder != node);
-        if volume.custody.is_none() && copies.is_empty() {
-            let parameters = std::mem::take(&mut volume.parameters);
-            let shared = self.distinct_parameters.get(&parameters).cloned().unwrap_or_else(|| Arc::new(parameters));
-            self.distinct_parameters.insert(shared.clone());
-            release(&mut self.distinct_parameters, self.parameters.insert(id, shared));
-        }
-        copies.insert(0, (node.clone(), volume));
+        copies.retain(|copy| copy.holder != volume.holder);
+        copies.insert(0, volume);
         self.rank_copies(id);
         if let Some(conflict) = self.conflict(id).filter(|_| is_news) {
             tracing::error!(volume = %id, "{conflict}");
@@ -164,13 +169,12 @@ impl Directory {
             state.reported.remove(&id);
             state.unconfirmed.remove(&id);
         }
-        self.volumes.entry(id).and_modify(|copies| copies.retain(|(holder, _)| holder != node));
+        self.volumes.entry(id).and_modify(|copies| copies.retain(|copy| copy.holder != *node));
         if self.copies(id).len() < 2 {
             self.owners.remove(&id);
         }
         if self.copies(id).is_empty() {
             self.volumes.remove(&id);
-            release(&mut self.distinct_parameters, self.parameters.remove(&id));
         }
     }
 
@@ -189,8 +193,13 @@ impl Directory {
 
     /// By the reports, which spares a source the work of an offer. The node has the last word.
     pub fn expect_fit(&self, node: &Location, pool: &PoolName, needs: Needs) -> Result<(), RouteError> {
-        let met = self.node(node).and_then(|state| state.pool(pool)).map_or(Ok(()), |report| report.meets(needs));
+        let Some(report) = self.node(node).and_then(|state| state.pool(pool)) else { return Ok(()) };
+        let met = needs.check(report.sector_sizes.as_deref(), report.kernel);
         met.map_err(|why| RouteError::Unfit { node: node.clone(), pool: pool.clone(), why })
+    }
+
+    pub fn reaches(&self, node: &Location) -> bool {
+        self.node(node).is_some_and(|state| state.link.is_some())
     }
 
     pub fn link(&self, node: &Location) -> Result<Link, RouteError> {
@@ -199,98 +208,102 @@ impl Directory {
     }
 
     /// Only a node may say that a volume is absent, so an unknown id goes to the node it names.
-    /// An heir speaks for that node only when it cannot be among the peers.
+    /// The node that now has its pool speaks for it only when it cannot be among the peers.
     pub(super) fn route(&self, id: VolumeId, all_heard: bool) -> Result<Link, RouteError> {
         if let Some(conflict) = self.conflict(id).filter(|conflict| conflict.owner.is_none()) {
             return Err(RouteError::Conflict(conflict));
         }
-        let home = self.by_digest.get(&id.node_digest()).or(self.heirs.get(&id.node_digest()).filter(|_| all_heard));
-        let holder = self.volume(id).map(|(holder, _)| holder).or(home);
+        let home =
+            self.by_digest.get(&id.node_digest()).or(self.former_names.get(&id.node_digest()).filter(|_| all_heard));
+        let holder = self.volume(id).map(|copy| &copy.holder).or(home);
         self.link(holder.ok_or_else(|| RouteError::Unheard("the volume's node".into()))?)
     }
 
     /// The volumes with this name, or with its digest and an unreadable record, newest first.
-    fn namesakes(&self, id_type: IdType, digest: Digest, name: &str) -> Vec<(VolumeId, &berth::Volume)> {
-        let all = self.all(VolumeId::range_of(id_type, digest)).map(|(id, (_, volume))| (id, volume));
-        let all = all.filter(|(_, volume)| !volume.condemned && id_type != IdType::Trash);
-        let mut found: Vec<_> = all.filter(|(_, volume)| volume.name == name || volume.name.is_empty()).collect();
-        found.sort_by_key(|(_, volume)| Reverse((volume.name.is_empty(), volume.created_unix_nanos)));
+    fn namesakes(&self, id_type: IdType, digest: Digest, name: Option<&VolumeName>) -> Vec<&VolumeReport> {
+        let all =
+            self.all(VolumeId::range_of(id_type, digest)).filter(|it| !it.is_condemned && id_type != IdType::Trash);
+        let mut found: Vec<_> = all.filter(|it| it.name.is_none() || it.name.as_ref() == name).collect();
+        found.sort_by_key(|it| Reverse((it.name.is_none(), it.created_unix_nanos)));
         found
     }
 
-    pub fn copies(&self, id: VolumeId) -> &[Held] {
+    pub fn copies(&self, id: VolumeId) -> &[VolumeReport] {
         self.volumes.get(&id).map_or(&[], Vec::as_slice)
     }
 
     /// The copy that counts.
-    pub fn volume(&self, id: VolumeId) -> Option<&Held> {
+    pub fn volume(&self, id: VolumeId) -> Option<&VolumeReport> {
         self.copies(id).first()
     }
 
-    pub fn all(&self, ids: RangeInclusive<VolumeId>) -> impl Iterator<Item = (VolumeId, &Held)> {
-        self.volumes.range(ids).filter_map(|(id, copies)| Some((*id, copies.first()?)))
+    pub fn all(&self, ids: RangeInclusive<VolumeId>) -> impl Iterator<Item = &VolumeReport> {
+        self.volumes.range(ids).filter_map(|(_, copies)| copies.first())
     }
 
     pub fn named(&self, id_type: IdType, name: &VolumeName) -> Option<VolumeId> {
-        self.namesakes(id_type, name.digest_as(id_type), name.as_str()).first().map(|(id, _)| *id)
+        self.namesakes(id_type, name.digest_as(id_type), Some(name)).first().map(|volume| volume.id)
+    }
+
+    /// Any member of the group snapshot with this name.
+    #[cfg_attr(not(test), expect(dead_code, reason = "for routing group snapshots"))]
+    pub fn group_named(&self, name: &VolumeName) -> Option<VolumeId> {
+        let is_member = |it: &&VolumeReport| it.group.as_ref().is_some_and(|group| group.name == name.as_str());
+        self.all(VolumeId::starting_at(IdType::Snapshot, None)).find(is_member).map(|member| member.id)
     }
 
     fn clash(&self, id: VolumeId) -> Option<String> {
-        let namesakes = self.namesakes(id.id_type(), id.name_digest(), &self.volume(id)?.1.name);
-        let (_, other) = namesakes.iter().find(|(other, _)| *other != id)?;
-        let meant = if namesakes[0].0 == id { "this one" } else { "that one" };
+        let namesakes = self.namesakes(id.id_type(), id.name_digest(), self.volume(id)?.name.as_ref());
+        let other = namesakes.iter().find(|other| other.id != id)?;
+        let meant = if namesakes[0].id == id { "this one" } else { "that one" };
         Some(format!(
             "name clash: the volume {} on {} has the same name, which means {meant}, the newer; both keep their data",
-            other.id, other.node
+            other.id, other.recorded_node
         ))
     }
 
-    pub fn note_clash(&self, id: VolumeId, volume: &mut berth::Volume) {
-        add_problem(volume, Reason::NameClash, self.clash(id));
-        add_problem(volume, Reason::Conflict, self.conflict(id).map(|conflict| conflict.to_string()));
+    /// The problems that no single node can see.
+    pub fn clashes(&self, id: VolumeId) -> impl Iterator<Item = Problem> + use<> {
+        let clash = self.clash(id).map(|clash| Reason::NameClash.because(clash));
+        clash.into_iter().chain(self.conflict(id).map(|conflict| Reason::Conflict.because(conflict)))
     }
 
     /// The copies on `node`, or else those that count. Those out of reach are listed as such.
-    pub fn list(&self, wanted: &Selection, node: Option<&Location>) -> Vec<berth::Volume> {
-        let describe = |(id, (holder, volume)): (&VolumeId, &Held)| {
-            let mut volume = volume.clone();
-            volume.parameters.extend(
-                self.parameters
-                    .get(id)
-                    .filter(|_| volume.parameters.is_empty())
-                    .map(|it| Map::clone(it))
-                    .unwrap_or_default(),
-            );
-            let unconfirmed = self.node(holder).is_some_and(|state| state.unconfirmed.contains(id));
-            add_problem(&mut volume, Reason::NodeUnreachable, self.link(holder).err().map(|error| error.to_string()));
-            add_problem(&mut volume, Reason::PoolUnavailable, unconfirmed.then(|| "its pool is unavailable".into()));
-            self.note_clash(*id, &mut volume);
-            volume
+    pub fn list(&self, wanted: &Selection, node: Option<&Location>) -> Vec<VolumeReport> {
+        let describe = |copy: &VolumeReport| {
+            let down = self.link(&copy.holder).err().map(|error| Reason::NodeUnreachable.because(error));
+            let unconfirmed = self.node(&copy.holder).filter(|state| state.unconfirmed.contains(&copy.id));
+            let unconfirmed = unconfirmed.map(|_| Reason::PoolUnavailable.because("its pool is unavailable"));
+            let mut copy = copy.clone();
+            down.into_iter().chain(unconfirmed).chain(self.clashes(copy.id)).for_each(|it| copy.problems.add(it));
+            copy
         };
-        let is_here = |(holder, _): &&Held| node.is_none_or(|node| node == holder);
-        let found =
-            self.volumes.range(wanted.range()).filter_map(|(id, copies)| Some((id, copies.iter().find(is_here)?)));
-        let found = found.filter(|(_, (_, volume))| wanted.admits(|| volume.source.parse().ok()));
-        found.take(wanted.most).map(describe).collect()
+        let is_here = |copy: &&VolumeReport| node.is_none_or(|node| *node == copy.holder);
+        let found = self.volumes.range(wanted.range()).filter_map(|(_, copies)| copies.iter().find(is_here));
+        found.filter(|copy| wanted.admits(|| copy.source)).take(wanted.most).map(describe).collect()
     }
-}
-
-/// Forgets parameters that no volume has any more.
-fn release(distinct: &mut HashSet<Arc<Map>>, parameters: Option<Arc<Map>>) {
-    if let Some(last) = parameters.filter(|parameters| Arc::strong_count(parameters) == 2) {
-        distinct.remove(&last);
-    }
-}
-
-fn add_problem(volume: &mut berth::Volume, ailment: Reason, problem: Option<String>) {
-    let Some(problem) = problem else { return };
-    volume.ailments.push(ailment.into());
-    volume.problem = if volume.problem.is_empty() { problem } else { format!("{}; {problem}", volume.problem) };
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cluster::reports::Group;
+
+    fn update(node: &Location, changed: Vec<VolumeReport>) -> Update {
+        Update { node: node.clone(), homes: Vec::new(), revision: 0, pools: Vec::new(), changed, removed: Vec::new() }
+    }
+
+    #[test]
+    fn a_group_is_found_by_a_member_and_unused_parameters_are_forgotten() {
+        let (id, mut directory) = (*VolumeId::starting_at(IdType::Snapshot, None).start(), Directory::default());
+        for round in 0..100 {
+            let group = Some(Group { id, name: "nightly".into() }.into());
+            let parameters = Map::from([("iops".into(), round.to_string())]).into();
+            directory.enter(VolumeReport { group, parameters, ..VolumeReport::blank(id, &Location::of("a")) });
+        }
+        assert_eq!(["nightly", "other"].map(|name| directory.group_named(&name.parse().unwrap())), [Some(id), None]);
+        assert!(directory.parameters.len() < 10);
+    }
 
     #[tokio::test]
     async fn a_node_has_left_once_its_address_and_its_volumes_are_gone() {
@@ -298,16 +311,15 @@ mod tests {
         let id = VolumeId::starting_at(IdType::Volume, None).start().to_owned();
         let channel = tonic::transport::Endpoint::from_static("http://127.0.0.1:1").connect_lazy();
         let link = Link::new(node.clone(), address.clone(), channel, tokio::sync::watch::channel(0).1);
-        let changed = vec![berth::Volume { id: id.into(), ..Default::default() }];
         let mut directory = Directory::default();
-        directory.connect(link.clone(), berth::Inventory { changed, ..Default::default() });
+        directory.connect(link.clone(), update(&node, vec![VolumeReport::blank(id, &node)]));
         directory.disconnect(&node);
         let has_left = |directory: &Directory| directory.node(&node).unwrap().has_left();
         directory.keep_addresses(&BTreeSet::new());
         assert!(!has_left(&directory));
         directory.drop_copy(id, &node);
         assert!(has_left(&directory));
-        directory.connect(link, berth::Inventory::default());
+        directory.connect(link, update(&node, Vec::new()));
         directory.disconnect(&node);
         assert!(!has_left(&directory), "its address is still among the peers");
     }

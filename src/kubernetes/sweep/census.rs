@@ -8,8 +8,9 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::{
+    cluster::VolumeReport,
     kubernetes::{ApiError, api, cache::key},
-    proto::berth,
+    volume::{IdType, VolumeName},
 };
 
 const CONTENTS: &str = "/apis/snapshot.storage.k8s.io/v1/volumesnapshotcontents";
@@ -67,13 +68,15 @@ impl Census {
         Ok(census)
     }
 
-    pub fn has_object_for(&self, volume: &berth::Volume) -> bool {
-        self.handles.contains(&volume.id)
+    pub fn has_object_for(&self, volume: &VolumeReport) -> bool {
+        self.handles.contains(&volume.id.to_string())
     }
 
     /// Whether what it was made for is still there.
-    pub fn is_awaited(&self, volume: &berth::Volume) -> bool {
-        let uid = volume.name.get(volume.name.len().saturating_sub(UID_LENGTH)..).unwrap_or_default();
-        self.uids.contains(uid) || (volume.id.starts_with('v') && self.unbound_claims.contains(&volume.claim))
+    pub fn is_awaited(&self, volume: &VolumeReport) -> bool {
+        let name = volume.name.as_ref().map_or("", VolumeName::as_str);
+        let uid = name.get(name.len().saturating_sub(UID_LENGTH)..).unwrap_or_default();
+        self.uids.contains(uid)
+            || (volume.id.id_type() == IdType::Volume && self.unbound_claims.contains(&volume.claim))
     }
 }

@@ -18,7 +18,8 @@ use prometheus_client::{
     metrics::{counter::Counter, family::Family, gauge::Gauge},
     registry::Registry,
 };
-use survey::{Finding, Verdict};
+use survey::Verdict;
+pub use survey::{Finding, Survey};
 
 use super::{
     ApiError, Kubernetes,
@@ -26,16 +27,13 @@ use super::{
     meters::{Label, counters},
 };
 use crate::{
-    cluster::{Credentials, Failure, Identity},
+    cluster::{Credentials, Failure, Identity, VolumeReport},
     linux,
-    proto::berth::{self, sweeper_client::SweeperClient},
-    volume::{Digest, VolumeId},
+    volume::{Digest, Tombstone, VolumeId},
 };
 
 const SHORTEST_TERM: Duration = Duration::from_secs(3);
 const REMINDER_PAUSE: Duration = Duration::from_secs(1800);
-/// Keeps a preview under the size that clients accept.
-const MOST_PREVIEWED: usize = 2000;
 
 pub struct SweepOptions {
     /// Zero turns sweeps off.
@@ -117,7 +115,7 @@ impl Kubernetes {
             Ok(survey) => survey,
             Err(error) => return self.give_up(Some(&about), &error).await,
         };
-        survey.findings.retain(|finding| finding.verdict != Verdict::Keep);
+        survey.findings.retain(Finding::is_orphan);
         self.sweeper.orphans.set(survey.findings.len().try_into().unwrap_or(i64::MAX));
         self.sweeper.halted.set(survey.alarm.is_some().into());
         if let Some(alarm) = survey.alarm {
@@ -125,10 +123,10 @@ impl Kubernetes {
             self.tell(about, Tone::Warning, "SweepHalted", format!("Nothing is swept: {alarm}")).await;
             return "halted";
         }
-        orphans.extend(survey.findings.iter().map(|finding| finding.id));
-        for finding in survey.findings.iter().filter(|finding| earlier.contains(&finding.id)) {
+        orphans.extend(survey.findings.iter().map(|finding| finding.volume.id));
+        for finding in survey.findings.iter().filter(|finding| earlier.contains(&finding.volume.id)) {
             // Someone may have made an object for it since the lists were read.
-            if Instant::now() < end && self.volumes.by_alias(&finding.volume.id).is_empty() {
+            if Instant::now() < end && self.volumes.by_alias(&finding.volume.id.to_string()).is_empty() {
                 self.act_on(finding, &about).await;
             }
         }
@@ -136,22 +134,21 @@ impl Kubernetes {
     }
 
     async fn act_on(&self, finding: &Finding, about: &ObjectReference) {
-        let Finding { id, node, volume, verdict, evidence } = finding;
-        let what = format!("The {} {:?} ({id}) on {node}", id.id_type(), volume.name);
-        let left_because = match if *verdict == Verdict::Report {
-            Err("it may have been kept on purpose".into())
-        } else {
-            self.order(finding).await
-        } {
-            Ok(false) => return,
-            Ok(true) => {
-                self.sweeper.reclaimed.get_or_create(&[("action", verdict.name())]).inc();
-                let fate = if *verdict == Verdict::Erase { "is erased" } else { "is in the trash" };
-                return self
-                    .tell(Some(about), Tone::Normal, "OrphanReclaimed", format!("{what} {fate}: {evidence}"))
-                    .await;
-            }
-            Err(why) => why,
+        let (Finding { volume, verdict }, id, evidence) = (finding, finding.volume.id, finding.evidence());
+        let name = volume.name.as_ref().map_or("", |name| name.as_str());
+        let what = format!("The {} {name:?} ({id}) on {}", id.id_type(), volume.holder);
+        let left_because = match verdict {
+            Verdict::Reclaim(fate) => match self.reclaim(volume, *fate).await {
+                Ok(false) => return,
+                Ok(true) => {
+                    self.sweeper.reclaimed.get_or_create(&[("action", verdict.name())]).inc();
+                    let fate = if *fate == Tombstone::Erase { "is erased" } else { "is in the trash" };
+                    let message = format!("{what} {fate}: {evidence}");
+                    return self.tell(Some(about), Tone::Normal, "OrphanReclaimed", message).await;
+                }
+                Err(why) => why,
+            },
+            Verdict::Keep(_) | Verdict::Report => "it may have been kept on purpose".into(),
         };
         if self.is_news(format!("orphan {id}"), REMINDER_PAUSE) {
             self.tell(
@@ -165,40 +162,16 @@ impl Kubernetes {
     }
 
     /// False if it was gone already.
-    async fn order(&self, Finding { id, node, volume, verdict, .. }: &Finding) -> Result<bool, Failure> {
+    async fn reclaim(&self, orphan: &VolumeReport, fate: Tombstone) -> Result<bool, Failure> {
         let dir = self.options.sweeps.tls_dir.clone().ok_or("the controller has no --sweeper-tls-dir")?;
         let credentials = tokio::task::spawn_blocking(move || Credentials::load(&dir, Identity::Sweeper)).await??;
-        let link = self.cluster.directory().link(node)?;
+        let link = self.cluster.directory().link(&orphan.holder)?;
         let link = link.as_other(&credentials).await?;
-        let order = berth::ReclaimRequest {
-            id: volume.id.clone(),
-            generation: volume.generation().0,
-            kind: volume.kind.clone(),
-            cluster: volume.cluster.clone(),
-            to_trash: *verdict == Verdict::Trash,
-        };
-        let title = self.reported_title(*id).filter(|_| volume.custody.is_some());
-        let was_there = link.change(SweeperClient::new(link.channel()).reclaim(order)).await?.was_there;
-        if let Some(title) = title.filter(|_| was_there) {
-            self.retire_others(*id, &title, true).await;
+        let owner = self.reported_title(orphan.id).filter(|_| !orphan.is_pinned());
+        let was_there = link.reclaim(orphan, fate).await?;
+        if let Some(owner) = owner.filter(|_| was_there) {
+            self.retire_others(orphan.id, &owner, true).await;
         }
         Ok(was_there)
-    }
-
-    pub async fn preview_sweep(&self) -> berth::SweepPreview {
-        match self.survey(0).await {
-            Err(error) => berth::SweepPreview { halt: error.to_string(), ..Default::default() },
-            Ok(mut survey) => {
-                survey.findings.sort_by_key(|finding| finding.verdict == Verdict::Keep);
-                let describe = |Finding { volume, verdict, evidence, .. }| berth::sweep_preview::Finding {
-                    volume: Some(volume),
-                    verdict: verdict.name().into(),
-                    evidence,
-                };
-                let omitted = survey.findings.len().saturating_sub(MOST_PREVIEWED) as u64;
-                let findings = survey.findings.into_iter().take(MOST_PREVIEWED).map(describe).collect();
-                berth::SweepPreview { findings, omitted, halt: survey.alarm.unwrap_or_default() }
-            }
-        }
     }
 }

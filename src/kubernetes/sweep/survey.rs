@@ -1,47 +1,93 @@
 //! Judges every volume and snapshot that has no object. It changes nothing.
 
 use std::{
-    collections::HashSet,
+    collections::HashMap,
     time::{Duration, SystemTime},
 };
 
 use super::census::Census;
 use crate::{
+    cluster::{RouteError, VolumeReport},
     kubernetes::{ApiError, Kubernetes},
-    proto::berth::{self, admin_client::AdminClient},
-    volume::{IdType, Location, VolumeId},
+    volume::{IdType, Tombstone, VolumeId},
 };
 
-/// Such a volume is kept, and still counts towards the alarm.
-const OUT_OF_REACH: &str = "its node is out of reach";
-/// Such a volume is kept, and does not count: its object is expected to go.
-const LOST: &str = "its node is lost";
+/// Why something that has no object is kept.
+#[derive(Debug, thiserror::Error)]
+pub enum Doubt {
+    #[error("its record is unreadable")]
+    Unreadable,
+    #[error("it is in transfer")]
+    InTransfer,
+    #[error("it belongs to a group snapshot")]
+    InGroup,
+    #[error("several nodes have it")]
+    Conflict,
+    #[error("it was made by hand")]
+    MadeByHand,
+    #[error("it was made for another cluster")]
+    Foreign,
+    #[error("what it was made for still exists")]
+    Awaited,
+    #[error("it is younger than the grace period")]
+    Young,
+    /// It still counts towards the alarm.
+    #[error("its node is out of reach")]
+    OutOfReach,
+    /// It does not count at all: its object is expected to go.
+    #[error("its node is lost")]
+    NodeLost,
+    #[error("it is in use, at {0:?}")]
+    InUse(String),
+    #[error("its use is unknown: {0}")]
+    UseUnknown(RouteError),
+}
 
-#[derive(Clone, Copy, PartialEq)]
 pub enum Verdict {
-    Keep,
+    Keep(Doubt),
     Report,
-    Trash,
-    Erase,
+    Reclaim(Tombstone),
 }
 
 impl Verdict {
-    pub fn name(self) -> &'static str {
+    pub fn name(&self) -> &'static str {
         match self {
-            Self::Keep => "keep",
+            Self::Keep(_) => "keep",
             Self::Report => "report",
-            Self::Trash => "trash",
-            Self::Erase => "erase",
+            Self::Reclaim(Tombstone::Trash) => "trash",
+            Self::Reclaim(Tombstone::Erase) => "erase",
         }
     }
 }
 
 pub struct Finding {
-    pub id: VolumeId,
-    pub node: Location,
-    pub volume: berth::Volume,
+    pub volume: VolumeReport,
     pub verdict: Verdict,
-    pub evidence: String,
+}
+
+fn age(volume: &VolumeReport) -> Duration {
+    (SystemTime::UNIX_EPOCH + Duration::from_nanos(volume.created_unix_nanos)).elapsed().unwrap_or_default()
+}
+
+impl Finding {
+    pub fn is_orphan(&self) -> bool {
+        !matches!(self.verdict, Verdict::Keep(_))
+    }
+
+    fn is_out_of_reach(&self) -> bool {
+        matches!(self.verdict, Verdict::Keep(Doubt::OutOfReach))
+    }
+
+    pub fn evidence(&self) -> String {
+        if let Verdict::Keep(doubt) = &self.verdict {
+            return doubt.to_string();
+        }
+        let kind =
+            if self.volume.id.id_type() == IdType::Volume { "PersistentVolume" } else { "VolumeSnapshotContent" };
+        let data = if self.volume.is_untouched { "has never held data" } else { "has held data" };
+        let age = humantime::format_duration(Duration::from_secs(age(&self.volume).as_secs()));
+        format!("no {kind} has its id, it is {age} old, and it {data}")
+    }
 }
 
 pub struct Survey {
@@ -51,7 +97,8 @@ pub struct Survey {
 }
 
 impl Kubernetes {
-    pub(super) async fn survey(&self, floor: u64) -> Result<Survey, ApiError> {
+    /// `floor` is a revision that the API server is known to have reached.
+    pub async fn survey(&self, floor: u64) -> Result<Survey, ApiError> {
         // Read each time, since etcd may have been emptied under a running controller.
         let identity = &self.read_identity().await?;
         // Taken before the lists, so that nothing is younger than they are.
@@ -60,23 +107,21 @@ impl Kubernetes {
             let all = [IdType::Volume, IdType::Snapshot]
                 .into_iter()
                 .flat_map(|id_type| directory.all(VolumeId::starting_at(id_type, None)));
-            all.map(|(id, (_, volume))| (id, volume.cluster == *identity)).collect()
+            all.map(|volume| (volume.id, volume.cluster == *identity)).collect()
         };
         let with_snapshots = all.iter().any(|(id, is_ours)| *is_ours && id.id_type() == IdType::Snapshot);
         let census = Census::take(&self.client, floor, with_snapshots).await?;
         let mut findings: Vec<_> = all.iter().filter_map(|(id, _)| self.judge(*id, identity, &census)).collect();
 
         let all = all.len() - self.mark_lost(&mut findings).await?;
-        let (orphans, most) = (
-            findings.iter().filter(|it| it.verdict != Verdict::Keep || it.evidence == OUT_OF_REACH).count(),
-            self.options.sweeps.most_percent,
-        );
+        let orphans = findings.iter().filter(|it| it.is_orphan() || it.is_out_of_reach()).count();
+        let most = self.options.sweeps.most_percent;
         let alarm = (orphans * 100 > all * usize::from(most)).then(|| {
             format!("{orphans} of {all} volumes and snapshots look orphaned, which is more than {most}%; if that is right, delete them by hand")
         });
-        for finding in findings.iter_mut().filter(|it| it.verdict != Verdict::Keep && alarm.is_none()) {
-            if let Some(why) = self.use_of(finding).await {
-                (finding.verdict, finding.evidence) = (Verdict::Keep, why);
+        for finding in findings.iter_mut().filter(|it| it.is_orphan() && alarm.is_none()) {
+            if let Some(doubt) = self.use_of(&finding.volume).await {
+                finding.verdict = Verdict::Keep(doubt);
             }
         }
         Ok(Survey { findings, alarm })
@@ -84,61 +129,49 @@ impl Kubernetes {
 
     /// Returns how many lie on nodes that are confirmed lost.
     async fn mark_lost(&self, findings: &mut [Finding]) -> Result<usize, ApiError> {
-        let away: HashSet<_> =
-            findings.iter().filter(|it| it.evidence == OUT_OF_REACH).map(|it| it.node.digest()).collect();
-        for node in away {
+        let (mut away, mut count) = (HashMap::<_, Vec<_>>::new(), 0);
+        for finding in findings.iter_mut().filter(|it| it.is_out_of_reach()) {
+            away.entry(finding.volume.holder.digest()).or_default().push(finding);
+        }
+        for (node, on_it) in away {
             if self.is_lost(node).await? {
-                let on_it = findings.iter_mut().filter(|it| it.evidence == OUT_OF_REACH && it.node.digest() == node);
-                on_it.for_each(|finding| finding.evidence = LOST.into());
+                count += on_it.len();
+                on_it.into_iter().for_each(|finding| finding.verdict = Verdict::Keep(Doubt::NodeLost));
             }
         }
-        Ok(findings.iter().filter(|it| it.evidence == LOST).count())
+        Ok(count)
     }
 
     fn judge(&self, id: VolumeId, identity: &str, census: &Census) -> Option<Finding> {
         let (options, directory) = (&self.options.sweeps, self.cluster.directory());
-        let (node, volume) = directory.volume(id).filter(|(_, volume)| !census.has_object_for(volume))?;
-        let age =
-            (SystemTime::UNIX_EPOCH + Duration::from_nanos(volume.created_unix_nanos)).elapsed().unwrap_or_default();
-        let in_transfer = directory.copies(id).iter().any(|(_, copy)| copy.copying.is_some());
+        let volume = directory.volume(id).filter(|volume| !census.has_object_for(volume))?;
+        let is_copying = directory.copies(id).iter().any(|copy| !copy.is_whole() || copy.is_only_copying);
         let doubts = [
-            (volume.name.is_empty(), "its record is unreadable"),
-            (volume.temporary || in_transfer, "it is in transfer"),
-            (directory.conflict(id).is_some(), "several nodes have it"),
-            (volume.cluster.is_empty(), "it was made by hand"),
-            (volume.cluster != identity, "it was made for another cluster"),
-            (census.is_awaited(volume), "what it was made for still exists"),
-            (age < options.grace, "it is younger than the grace period"),
-            (directory.link(node).is_err(), OUT_OF_REACH),
+            (volume.name.is_none(), Doubt::Unreadable),
+            (volume.is_temporary || is_copying, Doubt::InTransfer),
+            (volume.group.is_some(), Doubt::InGroup),
+            (directory.conflict(id).is_some(), Doubt::Conflict),
+            (volume.cluster.is_empty(), Doubt::MadeByHand),
+            (volume.cluster != identity, Doubt::Foreign),
+            (census.is_awaited(volume), Doubt::Awaited),
+            (age(volume) < options.grace, Doubt::Young),
+            (!directory.reaches(&volume.holder), Doubt::OutOfReach),
         ];
-        let (verdict, evidence) = match doubts.into_iter().find(|(holds, _)| *holds) {
-            Some((_, why)) => (Verdict::Keep, why.into()),
-            None => {
-                let kind = if id.id_type() == IdType::Volume { "PersistentVolume" } else { "VolumeSnapshotContent" };
-                let (verdict, data) = match volume.untouched {
-                    true => (Verdict::Erase, "has never held data"),
-                    false => (if options.trashes_data { Verdict::Trash } else { Verdict::Report }, "has held data"),
-                };
-                let age = humantime::format_duration(Duration::from_secs(age.as_secs()));
-                (verdict, format!("no {kind} has its id, it is {age} old, and it {data}"))
-            }
+        let verdict = match doubts.into_iter().find(|(holds, _)| *holds) {
+            Some((_, doubt)) => Verdict::Keep(doubt),
+            None if volume.is_untouched => Verdict::Reclaim(Tombstone::Erase),
+            None if options.trashes_data => Verdict::Reclaim(Tombstone::Trash),
+            None => Verdict::Report,
         };
-        Some(Finding { id, node: node.clone(), volume: volume.clone(), verdict, evidence })
+        Some(Finding { volume: volume.clone(), verdict })
     }
 
-    async fn use_of(&self, finding: &Finding) -> Option<String> {
-        if finding.id.id_type() != IdType::Volume {
+    async fn use_of(&self, volume: &VolumeReport) -> Option<Doubt> {
+        if volume.id.id_type() != IdType::Volume {
             return None;
         }
-        let link = self.cluster.directory().link(&finding.node);
-        let detail = async {
-            let link = link?;
-            link.ask(AdminClient::new(link.channel()).get_volume(berth::GetVolumeRequest { volume: finding.id.into() }))
-                .await
-        };
-        match detail.await {
-            Ok(detail) => detail.mounts.first().map(|mount| format!("it is in use, at {:?}", mount.path)),
-            Err(error) => Some(format!("its use is unknown: {error}")),
-        }
+        let link = self.cluster.directory().link(&volume.holder);
+        let mount = async { link?.mount_of(volume.id).await }.await;
+        mount.map_or_else(|error| Some(Doubt::UseUnknown(error)), |path| path.map(Doubt::InUse))
     }
 }

@@ -5,11 +5,28 @@ use tonic::Request;
 use crate::rpc::{Routed, call::Reply, catalogue::Catalogue, reply, request, status::Refusal};
 use crate::{
     cluster::{Link, RouteError},
-    kubernetes::Kubernetes,
+    kubernetes::{ApiError, Finding, Kubernetes, Survey},
     node::{Check, Level, NodeError},
     proto::berth::{self, admin_client::AdminClient, admin_server::Admin},
     volume::{IdType, Location, VolumeId, VolumeName},
 };
+
+/// Keeps a preview under the size that clients accept.
+const MOST_PREVIEWED: usize = 2000;
+
+fn preview(survey: Result<Survey, ApiError>) -> berth::SweepPreview {
+    let Survey { mut findings, alarm } =
+        survey.unwrap_or_else(|error| Survey { findings: Vec::new(), alarm: Some(error.to_string()) });
+    findings.sort_by_key(|finding| !finding.is_orphan());
+    let describe = |finding: Finding| berth::sweep_preview::Finding {
+        verdict: finding.verdict.name().into(),
+        evidence: finding.evidence(),
+        volume: Some(finding.volume.into()),
+    };
+    let omitted = findings.len().saturating_sub(MOST_PREVIEWED) as u64;
+    let findings = findings.into_iter().take(MOST_PREVIEWED).map(describe).collect();
+    berth::SweepPreview { findings, omitted, halt: alarm.unwrap_or_default() }
+}
 
 impl Routed {
     fn kubernetes(&self) -> Result<&Kubernetes, RouteError> {
@@ -33,10 +50,10 @@ impl Routed {
     /// The node knows only its own names.
     fn expect_free_name(&self, id: VolumeId, new_name: Option<VolumeName>) -> Result<(), Refusal> {
         let directory = self.cluster.directory();
-        let (_, kept) = directory.volume(id).ok_or(RouteError::NotFound(IdType::Trash))?;
+        let kept = directory.volume(id).ok_or(RouteError::NotFound(IdType::Trash))?;
         let Some(deleted) = &kept.deleted else { return Ok(()) };
-        let id_type = deleted.was.parse().map_or(IdType::Volume, |was: VolumeId| was.id_type());
-        let name = new_name.or_else(|| kept.name.parse().ok().filter(|_| !deleted.is_old_copy));
+        let id_type = deleted.was.map_or(IdType::Volume, |was| was.id_type());
+        let name = new_name.or_else(|| kept.name.clone().filter(|_| !deleted.is_old_copy));
         name.filter(|name| directory.named(id_type, name).is_some())
             .map_or(Ok(()), |name| Err(NodeError::NameTaken(name).into()))
     }
@@ -113,13 +130,18 @@ impl Admin for Routed {
     }
 
     async fn preview_sweep(&self, _: Request<berth::PreviewSweepRequest>) -> Reply<berth::SweepPreview> {
-        self.calls.read("Admin.PreviewSweep", "", async { Ok(self.kubernetes()?.preview_sweep().await) }).await
+        self.calls.read("Admin.PreviewSweep", "", async { Ok(preview(self.kubernetes()?.survey(0).await)) }).await
     }
 
     async fn list_pools(&self, _: Request<berth::ListPoolsRequest>) -> Reply<berth::ListPoolsResponse> {
-        self.calls
-            .read("Admin.ListPools", "", async { Ok(berth::ListPoolsResponse { pools: self.cluster.pools() }) })
-            .await
+        let work = async {
+            let unheard = self.cluster.unheard_peers().into_iter();
+            let unheard = unheard.map(|(node, problem)| berth::Pool { node, problem, ..Default::default() });
+            Ok(berth::ListPoolsResponse {
+                pools: self.cluster.pools().into_iter().map(Into::into).chain(unheard).collect(),
+            })
+        };
+        self.calls.read("Admin.ListPools", "", work).await
     }
 
     /// A node that does not answer gets one row, with the reason.

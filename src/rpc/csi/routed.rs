@@ -8,7 +8,7 @@ use tonic::Request;
 
 use crate::rpc::{Calls, call::Reply, catalogue::Catalogue, reply, request, status::Refusal};
 use crate::{
-    cluster::{Cluster, Link, RouteError},
+    cluster::{Cluster, CreateCall, Link, RouteError},
     kubernetes::Kubernetes,
     proto::csi::{self, controller_client::ControllerClient, controller_server::Controller},
     volume::{Bytes, CLUSTER_KEY, IdType, Map, VolumeId, is_from_sidecar},
@@ -34,7 +34,7 @@ impl Routed {
     }
 
     /// Marks what a sidecar asks for as this cluster's, and nothing else.
-    fn stamp(&self, parameters: &mut Map) {
+    pub fn stamp(&self, parameters: &mut Map) {
         parameters.remove(CLUSTER_KEY);
         let identity = self.kubernetes.as_ref().and_then(|kubernetes| kubernetes.identity());
         parameters.extend(
@@ -42,7 +42,7 @@ impl Routed {
         );
     }
 
-    async fn delete(&self, id: VolumeId) -> Result<(), Refusal> {
+    pub async fn delete(&self, id: VolumeId) -> Result<(), Refusal> {
         match &self.kubernetes {
             Some(kubernetes) => Ok(kubernetes.delete(id).await?),
             None => Ok(self.cluster.route(id)?.delete(id).await?),
@@ -66,7 +66,7 @@ impl Controller for Routed {
                 // So that no stale copy is cloned.
                 self.locate(source).await?;
             }
-            Ok(self.cluster.create(&request, &asked).await?)
+            Ok(self.cluster.create(&request, &CreateCall(&asked)).await?.0)
         };
         self.calls.change("CreateVolume", &asked.name, work).await
     }

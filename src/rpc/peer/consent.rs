@@ -12,10 +12,10 @@ use tonic::{Code, Status, Streaming};
 
 use crate::rpc::{Routed, peer::agent::Sender, request, status::Refusal};
 use crate::{
-    cluster::{Link, RouteError},
+    cluster::{Link, RouteError, Verdict},
     kubernetes::Kubernetes,
     node::NodeError,
-    proto::berth,
+    proto::berth::{self, custodian_client::CustodianClient},
     volume::{Generation, VolumeId},
 };
 
@@ -89,7 +89,7 @@ impl Consents {
             return match (ruling.generation, Code::from(ruling.code)) {
                 (Some(generation), _) => Ok(Generation(generation)),
                 (None, Code::Ok) => Err(last_word.into()),
-                (None, code) => Err(RouteError::Verdict(Status::new(code, ruling.message)).into()),
+                (None, code) => Err(RouteError::Verdict(Verdict { code, message: ruling.message }).into()),
             };
         }
         Err(last_word.into())
@@ -122,7 +122,8 @@ impl Routed {
 
     async fn hear(&self, kubernetes: &Arc<Kubernetes>, link: &Link) -> Result<(), Status> {
         let (rulings, outgoing) = mpsc::channel(16);
-        let mut petitions = link.custodian().petitions(ReceiverStream::new(outgoing)).await?.into_inner();
+        let mut petitions =
+            CustodianClient::new(link.channel()).petitions(ReceiverStream::new(outgoing)).await?.into_inner();
         while let Some(berth::Petition { number, volume }) = petitions.message().await? {
             let (calls, kubernetes, node, rulings) =
                 (self.calls.clone(), kubernetes.clone(), link.node.clone(), rulings.clone());
