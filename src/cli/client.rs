@@ -18,8 +18,9 @@ use crate::{
     proto::{
         berth::{self, admin_client::AdminClient},
         csi::{
-            GetPluginInfoRequest, ProbeRequest, controller_client::ControllerClient, identity_client::IdentityClient,
-            node_client::NodeClient,
+            GetPluginInfoRequest, ProbeRequest, controller_client::ControllerClient,
+            group_controller_client::GroupControllerClient, identity_client::IdentityClient, node_client::NodeClient,
+            snapshot_metadata_client::SnapshotMetadataClient,
         },
     },
     rpc::Endpoint,
@@ -117,6 +118,14 @@ impl Client {
 
     pub fn controller(&self) -> ControllerClient<Channel> {
         ControllerClient::new(self.channel.clone())
+    }
+
+    pub fn groups(&self) -> GroupControllerClient<Channel> {
+        GroupControllerClient::new(self.channel.clone())
+    }
+
+    pub fn metadata(&self) -> SnapshotMetadataClient<Channel> {
+        SnapshotMetadataClient::new(self.channel.clone())
     }
 
     pub fn node(&self) -> NodeClient<Channel> {

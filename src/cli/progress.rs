@@ -10,20 +10,26 @@ use super::{
     Outcome,
     client::{Client, Refused},
 };
-use crate::proto::berth;
+use crate::{proto::berth, volume::IdType};
 
 const REFRESH: Duration = Duration::from_millis(500);
 
-/// Repeats `attempt` for as long as `volume` is being copied.
-pub async fn await_copy<T>(client: &Client, volume: &str, attempt: impl AsyncFn() -> Result<T, Refused>) -> Outcome<T> {
+/// Repeats `attempt` for as long as `volume`, a name or an id, is being copied.
+pub async fn await_copy<T>(
+    client: &Client,
+    id_type: IdType,
+    volume: &str,
+    attempt: impl AsyncFn() -> Result<T, Refused>,
+) -> Outcome<T> {
     let style = ProgressStyle::with_template("{bar:30} {bytes} of {total_bytes}, {eta} left {wide_msg}")?;
     let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
     let show = async || {
-        let berth::Volume { copying, problem, .. } = client.detail(volume).await.ok()?.volume?;
+        let berth::Volume { copying, problem, only_copying, .. } =
+            client.detail_of(id_type, volume).await.ok()?.volume?;
         copying.inspect(|progress| {
             bar.set_length(progress.total_bytes);
             bar.set_position(progress.done_bytes);
-            bar.set_message(problem.escape_debug().to_string());
+            bar.set_message(if only_copying { String::new() } else { problem.escape_debug().to_string() });
         })
     };
     let repeat = async {

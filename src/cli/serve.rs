@@ -140,7 +140,7 @@ pub fn run(args: &ServeArgs, network: Option<&NetworkArgs>) -> Outcome {
     registry.register_collector(Box::new(NodeMetrics(local.node.clone())));
     let outcome = server::until_signal(&local.calls, async |stop| {
         let _ends_copies = local.node.stopping.clone().drop_guard();
-        tokio::spawn(local.node.clone().keep_house());
+        local.node.clone().start_housekeeping().await;
         // Bound first, so that the socket's presence means that all is up.
         let listener = match network.zip(credentials) {
             Some((network, credentials)) => {
@@ -160,6 +160,6 @@ pub fn run(args: &ServeArgs, network: Option<&NetworkArgs>) -> Outcome {
         let on_socket = async { Ok(args.server.endpoint.serve(routes, stop.clone()).await?) };
         tokio::try_join!(on_socket, on_network).map(drop)
     });
-    local.node.stop();
+    local.node.pools.close();
     outcome
 }

@@ -2,24 +2,27 @@
 
 use clap::{Args, Subcommand};
 
+use tonic::{Code, Status};
+
 use super::{
     Outcome,
-    client::{Client, answer},
+    client::{Client, Refused, answer},
     output::Report,
+    progress::await_copy,
 };
 use crate::{
     proto::{berth, csi},
-    volume::IdType,
+    volume::{IdType, VolumeName},
 };
 
 #[derive(Subcommand)]
 pub enum SnapshotCommand {
-    /// Take a snapshot. Repeating the command gives the same one
+    /// Take a snapshot, and wait until it is whole. Repeating the command gives the same one
     Create {
         name: String,
-        /// The name or id of the volume
-        #[arg(long)]
-        volume: String,
+        /// The name or id of the volume. Repeat it for a group snapshot of one moment
+        #[arg(long = "volume", value_name = "VOLUME", required = true)]
+        volumes: Vec<String>,
     },
     /// List the snapshots
     List {
@@ -27,45 +30,128 @@ pub enum SnapshotCommand {
         #[arg(long)]
         volume: Option<String>,
     },
-    /// Show a snapshot
+    /// Show a snapshot or a group
     Get(Which),
-    /// Delete a snapshot. Volumes that were restored from it keep their data
+    /// Delete a snapshot or a group. Volumes that were restored from it keep their data
     Delete(Which),
+    /// List the byte ranges in which two snapshots of one volume may differ
+    Diff { base: String, target: String },
 }
 
 #[derive(Args)]
 pub struct Which {
-    /// The snapshot's name or id
+    /// The name or id of a snapshot, or else of a group
     snapshot: String,
 }
 
+enum Found {
+    Snapshot(Box<berth::VolumeDetail>),
+    Group(Vec<berth::Volume>),
+}
+
 pub async fn run(client: &Client, command: SnapshotCommand) -> Outcome<Report> {
-    let snapshot = match command {
-        SnapshotCommand::Create { name, volume } => {
-            let source_volume_id = client.id(IdType::Volume, &volume).await?.into();
-            let request = csi::CreateSnapshotRequest { name, source_volume_id, ..Default::default() };
-            answer(client.controller().create_snapshot(request).await)?.snapshot.unwrap_or_default().snapshot_id
-        }
+    match command {
+        SnapshotCommand::Create { name, volumes } => match &volumes[..] {
+            [volume] => create(client, name, volume).await,
+            _ => create_group(client, name, &volumes).await,
+        },
         SnapshotCommand::List { volume } => {
             let source = match volume {
                 Some(volume) => client.id(IdType::Volume, &volume).await?.into(),
                 None => String::new(),
             };
-            return Ok(Report::snapshots(
+            Ok(Report::snapshots(
                 &client.list(IdType::Snapshot, berth::ListVolumesRequest { source, ..Default::default() }).await?,
-            ));
+            ))
         }
-        SnapshotCommand::Get(which) => which.snapshot,
-        SnapshotCommand::Delete(which) => {
-            let snapshot = client.detail_of(IdType::Snapshot, &which.snapshot).await?.volume.unwrap_or_default();
+        SnapshotCommand::Get(which) => Ok(match find(client, &which.snapshot).await? {
+            Found::Snapshot(detail) => Report::snapshot(&detail),
+            Found::Group(members) => Report::group(&members),
+        }),
+        SnapshotCommand::Delete(which) => delete(client, find(client, &which.snapshot).await?).await,
+        SnapshotCommand::Diff { base, target } => diff(client, &base, &target).await,
+    }
+}
+
+async fn create(client: &Client, name: String, volume: &str) -> Outcome<Report> {
+    let source_volume_id = client.id(IdType::Volume, volume).await?.into();
+    let request = csi::CreateSnapshotRequest { name, source_volume_id, ..Default::default() };
+    let take = async || answer(client.controller().create_snapshot(request.clone()).await);
+    let taken = await_copy(client, IdType::Snapshot, &request.name, take).await?.snapshot.unwrap_or_default();
+    Ok(Report::snapshot(&await_whole(client, &taken.snapshot_id).await?))
+}
+
+async fn create_group(client: &Client, name: String, volumes: &[String]) -> Outcome<Report> {
+    let mut request = csi::CreateVolumeGroupSnapshotRequest { name, ..Default::default() };
+    for volume in volumes {
+        request.source_volume_ids.push(client.id(IdType::Volume, volume).await?.into());
+    }
+    let first = request.name.parse::<VolumeName>()?.of_member(&volumes[0].parse()?);
+    let take = async || answer(client.groups().create_volume_group_snapshot(request.clone()).await);
+    let mut members = Vec::new();
+    for member in
+        await_copy(client, IdType::Snapshot, first.as_str(), take).await?.group_snapshot.unwrap_or_default().snapshots
+    {
+        members.extend(await_whole(client, &member.snapshot_id).await?.volume);
+    }
+    members.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(Report::group(&members))
+}
+
+/// By its id, so that one which is deleted meanwhile is not taken again.
+async fn await_whole(client: &Client, id: &str) -> Outcome<berth::VolumeDetail> {
+    let look = async || {
+        let detail = client.detail_of(IdType::Snapshot, id).await?;
+        match detail.volume.as_ref().filter(|it| !it.problem.is_empty()) {
+            Some(snapshot) if snapshot.copying.is_some() => Err(Refused(Status::aborted(""))),
+            Some(snapshot) => Err(Refused(Status::failed_precondition(&snapshot.problem))),
+            None => Ok(detail),
+        }
+    };
+    await_copy(client, IdType::Snapshot, id, look).await
+}
+
+async fn find(client: &Client, which: &str) -> Outcome<Found> {
+    let absent = match client.detail_of(IdType::Snapshot, which).await {
+        Err(absent) if absent.0.code() == Code::NotFound => absent,
+        other => return Ok(Found::Snapshot(other?.into())),
+    };
+    let mut members = client.list(IdType::Snapshot, Default::default()).await?;
+    members.retain(|member| member.group == which || member.group_name == which);
+    if members.is_empty() { Err(absent.into()) } else { Ok(Found::Group(members)) }
+}
+
+async fn delete(client: &Client, found: Found) -> Outcome<Report> {
+    match found {
+        Found::Snapshot(detail) => {
+            let snapshot = detail.volume.unwrap_or_default();
             answer(
                 client
                     .controller()
                     .delete_snapshot(csi::DeleteSnapshotRequest { snapshot_id: snapshot.id.clone() })
                     .await,
             )?;
-            return Ok(Report::deleted(&snapshot));
+            Ok(Report::deleted(&snapshot))
         }
+        Found::Group(members) => {
+            let (group_snapshot_id, snapshot_ids) =
+                (members[0].group.clone(), members.iter().map(|it| it.id.clone()).collect());
+            let request = csi::DeleteVolumeGroupSnapshotRequest { group_snapshot_id, snapshot_ids };
+            answer(client.groups().delete_volume_group_snapshot(request).await)?;
+            Ok(Report::deleted_group(&members))
+        }
+    }
+}
+
+async fn diff(client: &Client, base: &str, target: &str) -> Outcome<Report> {
+    let request = csi::GetMetadataDeltaRequest {
+        base_snapshot_id: client.id(IdType::Snapshot, base).await?.into(),
+        target_snapshot_id: client.id(IdType::Snapshot, target).await?.into(),
+        ..Default::default()
     };
-    Ok(Report::snapshot(&client.detail_of(IdType::Snapshot, &snapshot).await?))
+    let (mut stream, mut ranges) = (answer(client.metadata().get_metadata_delta(request).await)?, Vec::new());
+    while let Some(message) = stream.message().await.map_err(Refused)? {
+        ranges.extend(message.block_metadata);
+    }
+    Ok(Report::ranges(&ranges))
 }

@@ -160,8 +160,10 @@ pub async fn run(client: &Client, command: VolumeCommand) -> Outcome<Report> {
         VolumeCommand::Move { which, to } => {
             let request =
                 berth::MoveRequest { volume: client.id(IdType::Volume, &which.volume).await?.into(), node: to };
-            await_copy(client, &request.volume, async || answer(client.admin().move_volume(request.clone()).await))
-                .await?;
+            await_copy(client, IdType::Volume, &request.volume, async || {
+                answer(client.admin().move_volume(request.clone()).await)
+            })
+            .await?;
             request.volume
         }
         VolumeCommand::Delete(which) => {
@@ -206,7 +208,8 @@ async fn create(client: &Client, args: CreateArgs) -> Outcome<String> {
     };
     let attempt = async || answer(client.controller().create_volume(request.clone()).await);
     let is_copy = request.volume_content_source.is_some();
-    let created = if is_copy { await_copy(client, &request.name, attempt).await? } else { attempt().await? };
+    let created =
+        if is_copy { await_copy(client, IdType::Volume, &request.name, attempt).await? } else { attempt().await? };
     let id = created.volume.unwrap_or_default().volume_id;
     if let Ok(Some(asked)) =
         filesystem_of(&request.parameters).and_then(|named| Ok(named.or(prefixed_filesystem_of(&request.parameters)?)))

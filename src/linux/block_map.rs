@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rangemap::RangeSet;
 
-const FINEST_GRAIN: u64 = 64 << 10;
+const USUAL_GRAIN: u64 = 64 << 10;
 const MOST_RANGES: usize = 1 << 16;
 
 pub struct BlockMap {
@@ -15,11 +15,15 @@ pub struct BlockMap {
 
 impl Default for BlockMap {
     fn default() -> Self {
-        Self { ranges: RangeSet::new(), grain: FINEST_GRAIN }
+        Self::with_grain(USUAL_GRAIN)
     }
 }
 
 impl BlockMap {
+    pub fn with_grain(grain: u64) -> Self {
+        Self { ranges: RangeSet::new(), grain }
+    }
+
     fn down(&self, offset: u64) -> u64 {
         offset / self.grain * self.grain
     }
@@ -51,9 +55,13 @@ impl BlockMap {
         }
     }
 
+    pub fn within(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        let parts = self.ranges.overlapping(range.clone());
+        parts.map(move |part| part.start.max(range.start)..part.end.min(range.end)).filter(|part| !part.is_empty())
+    }
+
     pub fn first_in(&self, within: &Range<u64>) -> Option<Range<u64>> {
-        let found = self.ranges.overlapping(within).next()?;
-        Some(found.start.max(within.start)..found.end.min(within.end)).filter(|found| !found.is_empty())
+        self.within(within.clone()).next()
     }
 }
 

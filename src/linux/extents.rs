@@ -1,4 +1,4 @@
-//! Reserves and shares a file's blocks.
+//! Reserves, shares and compares a file's blocks.
 
 use std::{fs::File, ops::Range};
 
@@ -8,8 +8,16 @@ use nix::{
     sys::statfs::{BTRFS_SUPER_MAGIC, XFS_SUPER_MAGIC, fstatfs},
 };
 
-use super::sys;
+use rustix::fs::{IFlags, ioctl_ficlone, ioctl_getflags, ioctl_setflags};
+
+use super::{
+    BlockMap,
+    image::SECTOR,
+    sys::{self, Extent},
+};
 use crate::volume::Bytes;
+
+const ANY_END: u64 = i64::MAX.unsigned_abs();
 
 /// Allocates every block below `size`, and leaves the file's length and content as they are.
 ///
@@ -37,49 +45,89 @@ pub fn overwrite_block_by_block(file: &File) -> nix::Result<()> {
 /// On btrfs an overwrite would take a new block, outside the reservation. The file must be empty.
 pub fn overwrite_in_place(file: &File) -> nix::Result<()> {
     if is_on_btrfs(file)? {
-        sys::add_file_flag(file, sys::FileFlag::NoCopyOnWrite)?;
+        add_flag(file, IFlags::NOCOW)?;
     }
     Ok(())
 }
 
 pub fn is_overwritten_in_place(file: &File) -> nix::Result<bool> {
-    Ok(!is_on_btrfs(file)? || sys::has_file_flag(file, sys::FileFlag::NoCopyOnWrite)?)
+    Ok(!is_on_btrfs(file)? || ioctl_getflags(file).map_err(sys::errno)?.contains(IFlags::NOCOW))
+}
+
+/// As `chattr` does.
+pub fn add_flag(file: &File, flag: IFlags) -> nix::Result<()> {
+    ioctl_getflags(file).and_then(|flags| ioctl_setflags(file, flags | flag)).map_err(sys::errno)
 }
 
 /// Makes `to` share all blocks of `from`, at one point in time: the kernel holds back writes meanwhile.
 pub fn reflink(from: &File, to: &File) -> nix::Result<()> {
-    sys::reflink(from, to)
+    ioctl_ficlone(to, from).map_err(sys::errno)
 }
 
 /// Where on the disk the blocks lie that the file shares.
 pub fn shared(file: &File) -> nix::Result<Vec<Range<u64>>> {
     let mut shared = Vec::new();
-    visit(file, i64::MAX.unsigned_abs(), |extent| shared.extend(extent.is_shared.then_some(extent.on_disk)))?;
+    for extent in extents(file, ANY_END, false) {
+        shared.extend(Some(extent?).filter(|extent| extent.is_shared).map(|extent| extent.on_disk));
+    }
     Ok(shared)
+}
+
+/// Where two files that nothing writes to may differ. `None` if they share nothing, so that their maps tell nothing.
+pub fn differences(files: [&File; 2]) -> nix::Result<Option<BlockMap>> {
+    let (mut changed, mut is_any_shared) = (BlockMap::with_grain(SECTOR as u64), false);
+    // A balance can give one file's address to the other between two looks, but hardly twice.
+    for _ in 0..if is_on_btrfs(files[0])? { 2 } else { 1 } {
+        let is_written = |extent: &nix::Result<Extent>| !extent.as_ref().is_ok_and(|extent| extent.is_unwritten);
+        let mut maps = files.map(|file| extents(file, ANY_END, true).filter(is_written));
+        let (mut current, mut position) = ([maps[0].next().transpose()?, maps[1].next().transpose()?], 0);
+        let boundary = |extent: &Extent, position| {
+            [extent.in_file.start, extent.in_file.end].into_iter().find(|at| *at > position)
+        };
+        while let Some(end) = current.iter().flatten().filter_map(|extent| boundary(extent, position)).min() {
+            let shift =
+                |extent: &Extent| (!extent.is_opaque).then(|| extent.on_disk.start.wrapping_sub(extent.in_file.start));
+            match current.each_ref().map(|extent| extent.as_ref().filter(|extent| extent.in_file.start <= position)) {
+                [None, None] => {}
+                [Some(one), Some(other)] if shift(one).is_some() && shift(one) == shift(other) => is_any_shared = true,
+                _ => changed.add(position..end),
+            }
+            position = end;
+            for (extent, map) in current.iter_mut().zip(&mut maps) {
+                while extent.as_ref().is_some_and(|extent| extent.in_file.end <= position) {
+                    *extent = map.next().transpose()?;
+                }
+            }
+        }
+    }
+    Ok(is_any_shared.then_some(changed))
 }
 
 fn holes(file: &File, end: u64) -> nix::Result<Vec<Range<u64>>> {
     let (mut holes, mut position) = (Vec::new(), 0);
-    visit(file, end, |extent| {
-        holes.push(position..extent.in_file.start.min(end));
-        position = position.max(extent.in_file.end);
-    })?;
+    for extent in extents(file, end, false) {
+        let extent = extent?.in_file;
+        holes.push(position..extent.start.min(end));
+        position = position.max(extent.end);
+    }
     holes.push(position..end);
     holes.retain(|hole| !hole.is_empty());
     Ok(holes)
 }
 
-fn visit(file: &File, end: u64, mut each: impl FnMut(sys::Extent)) -> nix::Result<()> {
-    let mut position = 0;
-    while position < end {
-        let extents = match sys::next_extents(file, position, end - position) {
-            // With no extent map (tmpfs), all of it counts as a hole.
-            Err(Errno::EOPNOTSUPP) => break,
-            other => other?,
-        };
-        let Some(next) = extents.last().map(|last| last.in_file.end).filter(|next| *next > position) else { break };
-        position = next;
-        extents.into_iter().for_each(&mut each);
-    }
-    Ok(())
+/// Stop at the first error.
+fn extents(file: &File, end: u64, flush: bool) -> impl Iterator<Item = nix::Result<Extent>> {
+    let (mut position, mut batch) = (0, Vec::new().into_iter());
+    std::iter::from_fn(move || {
+        if batch.len() == 0 && position < end {
+            batch = match sys::next_extents(file, position, end - position, flush) {
+                // With no extent map (tmpfs), all of it counts as a hole.
+                Err(Errno::EOPNOTSUPP) => return None,
+                Err(error) => return Some(Err(error)),
+                Ok(extents) => extents.into_iter(),
+            };
+            position = batch.as_slice().last().map(|last| last.in_file.end).filter(|next| *next > position)?;
+        }
+        batch.next().map(Ok)
+    })
 }

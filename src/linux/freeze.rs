@@ -38,6 +38,11 @@ pub fn freeze(mount: &Path, longest: Duration) -> Result<Option<Frozen>, SysErro
     Ok(Some(frozen))
 }
 
+/// Whether device-mapper can suspend a device whose filesystem is frozen already.
+pub fn can_nest() -> bool {
+    super::filesystem::kernel_version() >= crate::volume::KernelVersion(6, 8)
+}
+
 /// It is no error that the filesystem was not frozen.
 pub fn thaw(mount: &Path) -> Result<(), SysError> {
     match sys::set_frozen(&File::open(mount).at("open", mount)?, false) {

@@ -3,15 +3,19 @@
 use std::{
     fs::File,
     ops::Range,
-    os::unix::fs::{FileExt, OpenOptionsExt},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{FileExt, OpenOptionsExt},
+    },
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use nix::{
     errno::Errno,
-    fcntl::{PosixFadviseAdvice, posix_fadvise},
+    fcntl::{AT_FDCWD, AtFlags, PosixFadviseAdvice, posix_fadvise},
     libc,
-    unistd::{Whence, lseek},
+    unistd::{Whence, linkat, lseek},
 };
 
 use super::{BlockMap, Doing, SysError};
@@ -20,10 +24,7 @@ use super::{BlockMap, Doing, SysError};
 pub const SECTOR: usize = 4096;
 pub const LARGEST_IO: usize = 1 << 20;
 /// Shorter runs of zeros are copied, since skipping them would cost more in small writes.
-const GRAIN: usize = 64 << 10;
-
-/// Takes an offset and the bytes there. Empty bytes only tell how far the copy has come.
-pub type Sink<'a, E> = &'a mut dyn FnMut(u64, &[u8]) -> Result<(), E>;
+pub const GRAIN: usize = 64 << 10;
 
 /// Memory for one direct read or write.
 pub struct Buffer(Vec<u8>);
@@ -63,6 +64,16 @@ pub fn runs_of_data(offset: u64, bytes: &[u8]) -> Vec<(u64, &[u8])> {
     runs.into_iter().map(|run| (offset + run.start as u64, &bytes[run])).collect()
 }
 
+/// The first run of data from the start of `range` on. It may reach past its end.
+pub fn seek_data(file: &File, range: &Range<u64>) -> nix::Result<Option<Range<u64>>> {
+    let seek = |from: u64, whence| lseek(file, from.cast_signed(), whence).map(i64::unsigned_abs);
+    match seek(range.start, Whence::SeekData) {
+        Err(Errno::ENXIO) => Ok(None),
+        Err(Errno::EINVAL) => Ok(Some(range.clone())),
+        start => Ok(Some(start?..seek(start?, Whence::SeekHole)?)),
+    }
+}
+
 /// Reads the start of a file or device past the page cache.
 pub fn reach_disk(path: &Path) -> Result<(), SysError> {
     let mut room = [0; 2 * SECTOR];
@@ -71,7 +82,7 @@ pub fn reach_disk(path: &Path) -> Result<(), SysError> {
 }
 
 pub struct Image {
-    pub file: File,
+    pub file: Arc<File>,
     pub path: PathBuf,
     /// Where a device's data lies. It holds only while nothing writes to the device.
     pub map: Option<BlockMap>,
@@ -95,7 +106,7 @@ impl Image {
             Err(error) if error.is(Errno::EINVAL) => open(0),
             other => other,
         };
-        Ok(Self { file: file?, path: path.into(), map: None })
+        Ok(Self { file: file?.into(), path: path.into(), map: None })
     }
 
     pub fn read<'a>(&self, range: Range<u64>, buffer: &'a mut Buffer) -> Result<&'a [u8], SysError> {
@@ -105,6 +116,9 @@ impl Image {
     }
 
     pub fn write(&self, offset: u64, bytes: &[u8], buffer: &mut Buffer) -> Result<(), SysError> {
+        if bytes.as_ptr().addr().is_multiple_of(SECTOR) {
+            return self.file.write_all_at(bytes, offset).at("write", &self.path);
+        }
         let aligned = buffer.first(bytes.len() as u64).at("write", &self.path)?;
         aligned.copy_from_slice(bytes);
         self.file.write_all_at(aligned, offset).at("write", &self.path)
@@ -115,31 +129,20 @@ impl Image {
         if let Some(map) = &self.map {
             return Ok(map.first_in(&range));
         }
-        let seek = |from: u64, whence| lseek(&self.file, from.cast_signed(), whence).map(i64::unsigned_abs);
-        let found = match seek(range.start, Whence::SeekData) {
-            Err(Errno::ENXIO) => return Ok(None),
-            Err(Errno::EINVAL) => range.clone(),
-            start => start.and_then(|start| Ok(start..seek(start, Whence::SeekHole)?)).at("search", &self.path)?,
-        };
+        let Some(found) = seek_data(&self.file, &range).at("search", &self.path)? else { return Ok(None) };
         let sector = SECTOR as u64;
         let found = found.start / sector * sector..found.end.next_multiple_of(sector).min(range.end);
         Ok(Some(found).filter(|found| !found.is_empty()))
     }
 
-    /// Gives `sink` all in `range` but holes and zeros, in order. Empty bytes only tell how far it has come.
-    pub fn scan<E: From<SysError>>(&self, mut range: Range<u64>, sink: Sink<'_, E>) -> Result<(), E> {
-        let mut buffer = Buffer::default();
-        while let Some(data) = self.next_data(range.clone())? {
-            range.start = data.end;
-            for step in steps(data) {
-                let runs = runs_of_data(step.start, self.read(step.clone(), &mut buffer)?);
-                if runs.is_empty() {
-                    sink(step.end, &[])?;
-                }
-                runs.into_iter().try_for_each(|(offset, bytes)| sink(offset, bytes))?;
-            }
-        }
-        Ok(())
+    pub fn length(&self) -> Result<u64, SysError> {
+        lseek(&self.file, 0, Whence::SeekEnd).map(i64::unsigned_abs).at("measure", &self.path)
+    }
+
+    /// Gives a file from `nameless` a name.
+    pub fn link(&self, path: &Path) -> Result<(), SysError> {
+        let open = format!("/proc/self/fd/{}", self.file.as_raw_fd());
+        linkat(AT_FDCWD, open.as_str(), AT_FDCWD, path, AtFlags::AT_SYMLINK_FOLLOW).at("create", path)
     }
 
     /// So that other programs, which read through the page cache, see what is on the device.

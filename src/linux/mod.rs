@@ -45,3 +45,7 @@ pub fn random<const N: usize>() -> Result<[u8; N], SysError> {
 pub fn unix_nanos() -> u64 {
     std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos().try_into().unwrap_or(u64::MAX)
 }
+
+pub fn unix_seconds() -> u64 {
+    unix_nanos() / 1_000_000_000
+}

@@ -12,8 +12,14 @@ use nix::{
     sys::statvfs::statvfs,
 };
 
+use rustix::{
+    fs::CWD,
+    mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree},
+};
+
 use super::{
     Doing, MountFlags, SysError,
+    filesystem::FilesystemContext,
     mount_flags::{NOSYMFOLLOW, name_of},
     sys,
 };
@@ -88,7 +94,7 @@ pub fn expect_known(filesystem: Filesystem, options: &[String]) -> Result<(), Mo
     // A path would be opened, and only mount(2) takes a long or empty value.
     let can_be_asked = |option: &&String| option.len() < 256 && !option.contains('/') && !option.ends_with('=');
     let is_refused = |option: &&String| {
-        sys::FilesystemContext::open(filesystem.name()).is_ok_and(|context| context.set(option) == Err(Errno::EINVAL))
+        FilesystemContext::open(filesystem.name()).is_ok_and(|context| context.set(option) == Err(Errno::EINVAL))
     };
     options
         .iter()
@@ -99,9 +105,8 @@ pub fn expect_known(filesystem: Filesystem, options: &[String]) -> Result<(), Mo
 
 /// The kernel says EINVAL to a bad option and to a bad superblock alike. So the options are tried one by one.
 fn find_cause(device: &Path, filesystem: Filesystem, own: &[String], options: &[String]) -> MountError {
-    let failure = |count: usize| {
-        sys::FilesystemContext::load(filesystem.name(), device, &[own, &options[..count]].concat()).err()
-    };
+    let failure =
+        |count: usize| FilesystemContext::load(filesystem.name(), device, &[own, &options[..count]].concat()).err();
     match failure(0) {
         None => (0..options.len())
             .find(|last| failure(last + 1).is_some())
@@ -118,7 +123,7 @@ pub fn bind(source: &Path, target: &Path, flags: &MountFlags) -> Result<(), SysE
     let set = ATTRIBUTES.iter().filter(given).map(|(_, attribute)| attribute).sum::<u64>();
     let (atime, clear) = ATIME_MODES.iter().find(given).map_or((0, 0), |(_, mode)| (*mode, ATIME_MASK));
     // One step where possible: a later remount would not reach the copies in other namespaces.
-    match sys::bind_with_attributes(source, target, set | atime, clear) {
+    match bind_with_attributes(source, target, set | atime, clear) {
         Err(Errno::ENOSYS | Errno::EPERM) => bind_then_remount(source, target, flags.bits),
         other => other,
     }
@@ -140,6 +145,14 @@ fn bind_then_remount(source: &Path, target: &Path, bits: MsFlags) -> nix::Result
 }
 
 /// Never lazily: a filesystem that is still in use must not look released.
+/// The attributes are set before anyone can see the mount.
+fn bind_with_attributes(source: &Path, target: &Path, set: u64, clear: u64) -> nix::Result<()> {
+    let tree = open_tree(CWD, source, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)
+        .map_err(sys::errno)?;
+    sys::set_mount_attributes(&tree, set, clear)?;
+    move_mount(&tree, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH).map_err(sys::errno)
+}
+
 pub fn unmount(target: &Path) -> Result<(), SysError> {
     while_busy(|| umount2(target, MntFlags::UMOUNT_NOFOLLOW)).at("unmount", target)
 }

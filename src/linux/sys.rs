@@ -1,20 +1,18 @@
-//! Safe wrappers for the system calls that nix lacks. Layouts follow the kernel's UAPI headers.
+//! Safe wrappers for the system calls that nix and rustix lack. Layouts follow the kernel's UAPI headers.
 #![allow(unsafe_code)]
 
 use std::{
-    ffi::CStr,
     fs::File,
     ops::Range,
     os::{
-        fd::{AsRawFd, FromRawFd, OwnedFd},
+        fd::{AsRawFd, OwnedFd},
         unix::process::CommandExt,
     },
-    path::Path,
     process::Command,
 };
 
 use nix::{
-    NixPath, Result,
+    Result,
     errno::Errno,
     libc, request_code_read, request_code_readwrite, request_code_write,
     sys::{ioctl::ioctl_num_type, prctl, signal::Signal},
@@ -117,26 +115,31 @@ pub struct Extent {
     pub in_file: Range<u64>,
     pub on_disk: Range<u64>,
     pub is_shared: bool,
+    /// It reads as zeros.
+    pub is_unwritten: bool,
+    /// Its address says nothing about its content, as when it is compressed.
+    pub is_opaque: bool,
 }
 
 /// The next allocated ranges of a file from `start` on, unwritten ones included.
-pub fn next_extents(file: &File, start: u64, length: u64) -> Result<Vec<Extent>> {
+pub fn next_extents(file: &File, start: u64, length: u64, flush: bool) -> Result<Vec<Extent>> {
     const SHARED: u32 = 0x2000;
+    const UNWRITTEN: u32 = 0x800;
+    // Unknown, delayed, encoded, not aligned, inline and tail.
+    const OPAQUE: u32 = 0x2 | 0x4 | 0x8 | 0x100 | 0x200 | 0x400;
     let extents = [[0; 7]; EXTENTS_PER_CALL as usize];
-    let mut map = ExtentMap { start, length, flags: 0, mapped: 0, capacity: EXTENTS_PER_CALL, reserved: 0, extents };
+    let mut map =
+        ExtentMap { start, length, flags: flush.into(), mapped: 0, capacity: EXTENTS_PER_CALL, reserved: 0, extents };
     // SAFETY: FS_IOC_FIEMAP fills its 32-byte header and at most `capacity` extents.
     unsafe { ioctl(file, request_code_readwrite!(b'f', 11, 32), &mut map) }?;
     let describe = |&[logical, physical, length, _, _, flags, _]: &[u64; 7]| {
         let [a, b, c, d, ..] = flags.to_ne_bytes();
-        let is_shared = u32::from_ne_bytes([a, b, c, d]) & SHARED != 0;
-        Extent { in_file: logical..logical + length, on_disk: physical..physical + length, is_shared }
+        let [is_shared, is_unwritten, is_opaque] =
+            [SHARED, UNWRITTEN, OPAQUE].map(|mask| u32::from_ne_bytes([a, b, c, d]) & mask != 0);
+        let (in_file, on_disk) = (logical..logical + length, physical..physical + length);
+        Extent { in_file, on_disk, is_shared, is_unwritten: is_unwritten && !is_opaque, is_opaque }
     };
     Ok(map.extents.iter().take(map.mapped as usize).map(describe).collect())
-}
-
-pub fn reflink(from: &File, to: &File) -> Result<()> {
-    // SAFETY: FICLONE takes a descriptor, and no pointer.
-    Errno::result(unsafe { libc::ioctl(to.as_raw_fd(), libc::FICLONE, from.as_raw_fd()) }).map(drop)
 }
 
 /// The unit in which XFS allocates for overwrites of shared blocks.
@@ -160,42 +163,6 @@ pub fn set_frozen(root: &File, frozen: bool) -> Result<()> {
 pub fn discard(device: &File, range: &Range<u64>) -> Result<()> {
     // SAFETY: BLKDISCARD reads a start and a length of 64 bits each.
     unsafe { ioctl(device, 0x1277, &mut [range.start, range.end - range.start]) }
-}
-
-/// As `chattr` sets them.
-#[derive(Clone, Copy)]
-pub enum FileFlag {
-    Synchronous = 0x8,
-    NoCopyOnWrite = 0x0080_0000,
-}
-
-fn file_flags(file: &File) -> Result<libc::c_int> {
-    let mut flags = 0;
-    // SAFETY: FS_IOC_GETFLAGS fills an int, whatever its request number says.
-    unsafe { ioctl(file, libc::FS_IOC_GETFLAGS, &mut flags) }.map(|()| flags)
-}
-
-pub fn has_file_flag(file: &File, flag: FileFlag) -> Result<bool> {
-    Ok(file_flags(file)? & flag as libc::c_int != 0)
-}
-
-pub fn add_file_flag(file: &File, flag: FileFlag) -> Result<()> {
-    let mut flags = file_flags(file)? | flag as libc::c_int;
-    // SAFETY: FS_IOC_SETFLAGS reads an int.
-    unsafe { ioctl(file, libc::FS_IOC_SETFLAGS, &mut flags) }
-}
-
-/// Asks for an extended attribute that no file has.
-pub fn ask_for_attribute(path: &Path) -> Result<()> {
-    // SAFETY: both are C strings that outlive the call, and a size of 0 asks for no value.
-    let ask =
-        |path: &CStr| unsafe { libc::getxattr(path.as_ptr(), c"trusted.berth".as_ptr(), std::ptr::null_mut(), 0) };
-    Errno::result(path.with_nix_path(ask)?).map(drop)
-}
-
-pub fn ext4_resize(root: &File, mut blocks: u64) -> Result<()> {
-    // SAFETY: EXT4_IOC_RESIZE_FS reads a 64-bit count.
-    unsafe { ioctl(root, request_code_write!(b'f', 16, 8), &mut blocks) }
 }
 
 /// Grows the data section to `bytes` and keeps the share that inodes may take.
@@ -222,100 +189,19 @@ pub fn btrfs_grow_to_device(root: &File) -> Result<()> {
     unsafe { ioctl(root, request_code_write!(0x94, 3, 4096), &mut arguments) }
 }
 
-/// Binds `source` on `target`, with its attributes set before anyone can see it.
-pub fn bind_with_attributes(source: &Path, target: &Path, set: u64, clear: u64) -> Result<()> {
-    const OPEN_TREE_CLONE: libc::c_int = 1;
-    const MOVE_MOUNT_F_EMPTY_PATH: libc::c_int = 4;
-    let opened = source.with_nix_path(|source| {
-        // SAFETY: `source` is a C string that outlives the call.
-        unsafe {
-            libc::syscall(libc::SYS_open_tree, libc::AT_FDCWD, source.as_ptr(), OPEN_TREE_CLONE | libc::O_CLOEXEC)
-        }
-    })?;
-    // SAFETY: open_tree returns a new descriptor.
-    let tree = unsafe { own(opened) }?;
-    let fd = tree.as_raw_fd();
-    let attributes = [set, clear, 0, 0];
+/// For a mount that is attached nowhere yet.
+pub fn set_mount_attributes(tree: &OwnedFd, set: u64, clear: u64) -> Result<()> {
+    let (fd, attributes) = (tree.as_raw_fd(), [set, clear, 0, 0]);
+    let (pointer, size) = (attributes.as_ptr(), size_of_val(&attributes));
     // SAFETY: `attributes` has the layout of `struct mount_attr`, and its size is passed along.
-    Errno::result(unsafe {
-        libc::syscall(
-            libc::SYS_mount_setattr,
-            fd,
-            c"".as_ptr(),
-            libc::AT_EMPTY_PATH,
-            attributes.as_ptr(),
-            size_of_val(&attributes),
-        )
-    })?;
-    let moved = target.with_nix_path(|target| {
-        // SAFETY: both paths are C strings that outlive the call.
-        unsafe {
-            libc::syscall(
-                libc::SYS_move_mount,
-                fd,
-                c"".as_ptr(),
-                libc::AT_FDCWD,
-                target.as_ptr(),
-                MOVE_MOUNT_F_EMPTY_PATH,
-            )
-        }
-    })?;
-    Errno::result(moved).map(drop)
+    let result =
+        unsafe { libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), libc::AT_EMPTY_PATH, pointer, size) };
+    Errno::result(result).map(drop)
 }
 
-/// A filesystem that is being set up, or is loaded, and is mounted nowhere. It is unloaded when this is dropped.
-pub struct FilesystemContext(OwnedFd);
-
-/// # Safety
-/// `result` is that of a system call which returns a new descriptor.
-unsafe fn own(result: libc::c_long) -> Result<OwnedFd> {
-    let fd = i32::try_from(Errno::result(result)?).map_err(|_| Errno::EBADF)?;
-    // SAFETY: nothing else owns it.
-    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
-}
-
-impl FilesystemContext {
-    const CLOSE_ON_EXEC: libc::c_int = 1;
-
-    pub fn open(fs_type: &str) -> Result<Self> {
-        // SAFETY: `name` is a C string that outlives the call, and fsopen returns a new descriptor.
-        let open = |name: &CStr| unsafe { own(libc::syscall(libc::SYS_fsopen, name.as_ptr(), Self::CLOSE_ON_EXEC)) };
-        fs_type.with_nix_path(open)?.map(Self)
-    }
-
-    fn configure(&self, command: libc::c_int, key: Option<&CStr>, value: Option<&CStr>) -> Result<()> {
-        let [key, value] = [key, value].map(|text| text.map_or(std::ptr::null(), CStr::as_ptr));
-        // SAFETY: each pointer is null or a C string that outlives the call, and the commands used here take no others.
-        Errno::result(unsafe { libc::syscall(libc::SYS_fsconfig, self.0.as_raw_fd(), command, key, value, 0) })
-            .map(drop)
-    }
-
-    /// `option` is `KEY` or `KEY=VALUE`.
-    pub fn set(&self, option: &str) -> Result<()> {
-        const SET_FLAG: libc::c_int = 0;
-        const SET_STRING: libc::c_int = 1;
-        let Some((key, value)) = option.split_once('=') else {
-            return option.with_nix_path(|key| self.configure(SET_FLAG, Some(key), None))?;
-        };
-        let set = |key: &CStr| {
-            value.trim_matches('"').with_nix_path(|value| self.configure(SET_STRING, Some(key), Some(value)))
-        };
-        key.with_nix_path(set)??
-    }
-
-    pub fn load(fs_type: &str, device: &Path, options: &[String]) -> Result<Self> {
-        const CREATE: libc::c_int = 6;
-        let context = Self::open(fs_type)?;
-        context.set(&format!("source={}", device.display()))?;
-        options.iter().try_for_each(|option| context.set(option))?;
-        context.configure(CREATE, None, None).map(|()| context)
-    }
-
-    /// The root of a loaded filesystem, in a mount that no path leads to and that ends with the descriptor.
-    pub fn mount(&self) -> Result<OwnedFd> {
-        // SAFETY: fsmount takes no pointer, and returns a new descriptor.
-        unsafe { own(libc::syscall(libc::SYS_fsmount, self.0.as_raw_fd(), Self::CLOSE_ON_EXEC, 0)) }
-    }
+/// The rest of this folder speaks nix's errors.
+pub fn errno(error: rustix::io::Errno) -> Errno {
+    Errno::from_raw(error.raw_os_error())
 }
 
 /// Has the kernel kill the child when the thread that spawns it ends.

@@ -1,7 +1,8 @@
-//! Which chunks of a thin device have been written, according to its pool's metadata.
+//! Which chunks of a thin device have been written, or differ from another's, according to its pool's metadata.
 
 use std::{
     io::{self, BufRead},
+    ops::Range,
     process::Command,
     time::Duration,
 };
@@ -22,39 +23,72 @@ fn target<const N: usize>(verb: &str, name: &str, kind: &str) -> Result<[String;
     found.ok_or(io::ErrorKind::InvalidData).doing(|| format!("understand the {verb} of {name}"))
 }
 
+/// Each element of a tool's output, with the bytes that it is about.
+type Visit<'a> = &'a mut dyn FnMut(&str, Range<u64>);
+
 /// A pool has one metadata snapshot at a time, so callers take turns. Nothing may write to the device.
 pub fn read(thin: &Device) -> Result<BlockMap, SysError> {
-    let reading = || format!("read the block map of {}", thin.name);
-    let number = |text: &str| text.parse::<u64>().map_err(io::Error::other).doing(reading);
-    let [pool, id] = target("table", &thin.name, "thin")?;
-    let pool = device::name_of(&pool)?;
+    let (mut map, mut found) = (BlockMap::default(), 0u64);
+    // Subtrees that snapshots share stand apart from the device, and count.
+    read_metadata("thin_dump", &[("--dev-id", thin)], &mut |_, range| {
+        found = found.saturating_add(range.end - range.start);
+        map.add(range);
+    })?;
+    expect_all_of(thin, found).map(|()| map)
+}
+
+/// The chunks that two devices of one pool do not share, on the terms of `read`.
+pub fn differences(base: &Device, target: &Device) -> Result<BlockMap, SysError> {
+    let (mut map, mut found) = (BlockMap::default(), [0u64; 2]);
+    read_metadata("thin_delta", &[("--snap1", base), ("--snap2", target)], &mut |element, range| {
+        for (sum, _) in found.iter_mut().zip(["right_only", "left_only"]).filter(|(_, other)| element != *other) {
+            *sum = sum.saturating_add(range.end - range.start);
+        }
+        if element != "same" {
+            map.add(range);
+        }
+    })?;
+    expect_all_of(base, found[0]).and(expect_all_of(target, found[1])).map(|()| map)
+}
+
+fn number(text: &str) -> Result<u64, SysError> {
+    text.parse().map_err(io::Error::other).doing(|| "understand a thin device".into())
+}
+
+fn expect_all_of(thin: &Device, found: u64) -> Result<(), SysError> {
+    let [sectors] = target("status", &thin.name, "thin")?;
+    let complete = (found / SECTOR >= number(&sectors)?).then_some(());
+    complete.ok_or_else(|| io::Error::other("the kernel counts more chunks")).doing(|| format!("map {}", thin.name))
+}
+
+fn read_metadata(program: &str, devices: &[(&str, &Device)], visit: Visit) -> Result<(), SysError> {
+    let (mut tool, mut pool) = (Command::new(program), String::new());
+    for (flag, thin) in devices {
+        let [its_pool, id] = target("table", &thin.name, "thin")?;
+        pool = device::name_of(&its_pool)?;
+        tool.args([flag, id.as_str()]);
+    }
     let [metadata, _, chunk] = target("table", &pool, "thin-pool")?;
     let chunk = number(&chunk)?.saturating_mul(SECTOR);
-    let mut dump = Command::new("thin_dump");
-    dump.args(["--metadata-snap", "--dev-id", &id]).arg(device::node(&device::name_of(&metadata)?)?);
+    tool.arg(device::node(&device::name_of(&metadata)?)?).arg("--metadata-snap");
 
     let pool = device::read_attribute::<String>(&pool, "dm/name")?;
     let tell = |message| mapper::dmsetup("message", &pool, &["0", message]);
     let (reserve, release) = (|| tell("reserve_metadata_snap"), || tell("release_metadata_snap"));
     // A crash leaves the last one held.
     reserve().or_else(|_| release().and_then(|_| reserve()))?;
-    let dumped = command::run_reading(dump, DEADLINE, |xml| parse(xml, chunk));
+    let outcome = command::run_reading(tool, DEADLINE, |xml| parse(xml, chunk, visit));
     release()?;
-    let ((map, found), _) = dumped.doing(reading)?;
-
-    let [sectors] = target("status", &thin.name, "thin")?;
-    let is_complete = found / SECTOR >= number(&sectors)?;
-    is_complete.then_some(map).ok_or_else(|| io::Error::other("the kernel counts more chunks")).doing(reading)
+    outcome.map(drop).doing(|| format!("read the metadata of {pool}"))
 }
 
-/// Returns the bytes that are mapped, too. Subtrees that snapshots share stand apart from the device, and count.
-fn parse(xml: impl BufRead, chunk: u64) -> io::Result<(BlockMap, u64)> {
-    let (mut reader, mut buffer, mut map, mut found) = (Reader::from_reader(xml), Vec::new(), BlockMap::default(), 0);
+fn parse(xml: impl BufRead, chunk: u64, visit: Visit) -> io::Result<()> {
+    let (mut reader, mut buffer) = (Reader::from_reader(xml), Vec::new());
     loop {
         buffer.clear();
         let element = match reader.read_event_into(&mut buffer).map_err(io::Error::other)? {
             Event::Empty(element) => element,
-            Event::End(element) if element.name().as_ref() == "superblock" => return Ok((map, found)),
+            Event::End(element) if element.name().as_ref() == "superblock" => return Ok(()),
             Event::Eof => return Err(io::ErrorKind::UnexpectedEof.into()),
             _ => continue,
         };
@@ -66,10 +100,10 @@ fn parse(xml: impl BufRead, chunk: u64) -> io::Result<(BlockMap, u64)> {
         let (start, length) = match element.name().as_ref() {
             "range_mapping" => (bytes("origin_begin")?, bytes("length")?),
             "single_mapping" => (bytes("origin_block")?, chunk),
+            "same" | "different" | "left_only" | "right_only" => (bytes("begin")?, bytes("length")?),
             _ => continue,
         };
-        map.add(start..start.saturating_add(length));
-        found = length.saturating_add(found);
+        visit(element.name().as_ref(), start..start.saturating_add(length));
     }
 }
 
@@ -80,9 +114,9 @@ mod tests {
 
     #[test]
     fn shared_subtrees_count_and_a_dump_that_breaks_off_does_not() {
-        let (map, found) = super::parse(DUMP.as_bytes(), 1 << 20).unwrap();
-        let ranges = [0, 5, 10].map(|start| map.first_in(&(start << 20..1 << 30)));
-        assert_eq!((ranges, found), ([Some(2 << 20..5 << 20), Some(9 << 20..10 << 20), None], 4 << 20));
-        assert!((0..DUMP.len()).all(|length| super::parse(&DUMP.as_bytes()[..length], 1 << 20).is_err()));
+        let mut ranges = Vec::new();
+        super::parse(DUMP.as_bytes(), 10, &mut |_, range| ranges.push(range)).unwrap();
+        assert_eq!(ranges, [20..50, 90..100]);
+        assert!((0..DUMP.len()).all(|length| super::parse(&DUMP.as_bytes()[..length], 10, &mut |_, _| {}).is_err()));
     }
 }

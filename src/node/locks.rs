@@ -29,6 +29,10 @@ pub struct Guard {
 impl Locks {
     /// `None` when the lock stays taken for too long.
     pub async fn acquire(&self, name: Digest) -> Option<Guard> {
+        tokio::time::timeout(PATIENCE, self.acquire_whenever(name)).await.ok()
+    }
+
+    pub async fn acquire_whenever(&self, name: Digest) -> Guard {
         let lock = {
             let mut table = self.0.lock();
             let (lock, interested) = table.entry(name).or_default();
@@ -36,8 +40,7 @@ impl Locks {
             lock.clone()
         };
         let interest = Interest { locks: self.clone(), name };
-        let held = tokio::time::timeout(PATIENCE, lock.lock_owned()).await.ok()?;
-        Some(Guard { _held: held, _interest: interest })
+        Guard { _held: lock.lock_owned().await, _interest: interest }
     }
 }
 

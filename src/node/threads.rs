@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::{Node, NodeError, PoolSlot};
+use super::{NameLock, Node, NodeError, pools::PoolSlot};
 use crate::{
     pool::OpenError,
     volume::{Digest, VolumeId},
@@ -54,25 +54,19 @@ impl Node {
     pub async fn exclusively<T: Send + 'static>(
         self: &Arc<Self>,
         id: VolumeId,
-        work: impl FnOnce(&Arc<Self>) -> Result<T, NodeError> + Send + 'static,
+        work: impl FnOnce(&NameLock) -> Result<T, NodeError> + Send + 'static,
     ) -> Result<T, NodeError> {
-        self.exclusively_in(self.slot_of(id).map(|slot| (slot, Work::Change)), id.name_digest(), work).await
+        self.exclusively_in(self.pools.slot_of(id).map(|slot| (slot, Work::Change)), id.name_digest(), work).await
     }
 
     pub(super) async fn exclusively_in<T: Send + 'static>(
         self: &Arc<Self>,
         share: Option<(&PoolSlot, Work)>,
         name: Digest,
-        work: impl FnOnce(&Arc<Self>) -> Result<T, NodeError> + Send + 'static,
+        work: impl FnOnce(&NameLock) -> Result<T, NodeError> + Send + 'static,
     ) -> Result<T, NodeError> {
-        let guard = self.locks.acquire(name).await.ok_or(NodeError::Busy)?;
-        self.concurrently_in(share, move |node| {
-            let result = work(node);
-            node.announce_change();
-            drop(guard);
-            result
-        })
-        .await
+        let lock = NameLock::acquire(self, name).await?;
+        self.concurrently_in(share, move |_| work(&lock)).await
     }
 
     async fn concurrently_in<T: Send + 'static>(
@@ -106,7 +100,7 @@ impl Node {
     ) -> Result<T, NodeError> {
         let key = Digest::of(format!("{subject} {}", volume.map(String::from).unwrap_or_default()));
         let turn = self.inspections.acquire(key).await.ok_or(NodeError::Stalled)?;
-        let share = volume.and_then(|id| self.slot_of(id)).map(|slot| (slot, Work::Read));
+        let share = volume.and_then(|id| self.pools.slot_of(id)).map(|slot| (slot, Work::Read));
         self.concurrently_in(share, move |node| (work(node), turn).0).await
     }
 }

@@ -7,7 +7,7 @@ use std::{
 
 use parking_lot::{Condvar, Mutex};
 
-use super::{Pool, PoolSpec, Space};
+use super::{Disks, PoolSpec, Space};
 use crate::{
     linux::SysError,
     volume::{Bytes, Provisioning, VolumeId},
@@ -132,7 +132,7 @@ pub struct Ledger {
 
 /// A booking that is undone unless it is kept.
 pub struct Hold<'a> {
-    pub(super) ledger: &'a Ledger,
+    ledger: &'a Ledger,
     id: VolumeId,
     /// `None` once kept.
     earlier: Option<Option<Booking>>,
@@ -164,14 +164,14 @@ impl Ledger {
     }
 
     /// What a copy may borrow: the free space beside all bookings and, unless the pool overcommits, all that thin volumes may still write.
-    pub fn spare(&self, pool: &dyn Pool) -> Result<Bytes, SysError> {
+    pub fn spare(&self, pool: &dyn Disks) -> Result<Bytes, SysError> {
         let (room, books) = (self.room(pool)?, self.books.lock());
         let unwritten = bytes(books.totals.size).minus(bytes(books.totals.held + books.totals.pending));
         let promised = if self.overcommit_percent > 100 { Bytes(0) } else { unwritten };
         Ok(room.disk.minus(promised.minus(room.space.thin_reserve)))
     }
 
-    pub fn room(&self, pool: &dyn Pool) -> Result<Room, SysError> {
+    pub fn room(&self, pool: &dyn Disks) -> Result<Room, SysError> {
         self.measure(pool, false);
         let books = self.books.lock();
         Ok(self.room_in(&books, pool.space()?, pool.step()))
@@ -180,7 +180,7 @@ impl Ledger {
     /// Books a new volume, or a new size or provisioning for one that takes `held` on the disk.
     pub fn book(
         &self,
-        pool: &dyn Pool,
+        pool: &dyn Disks,
         id: VolumeId,
         size: Bytes,
         provisioning: Provisioning,
@@ -222,7 +222,7 @@ impl Ledger {
     }
 
     /// Thin volumes take and give back space without asking.
-    fn measure(&self, pool: &dyn Pool, thoroughly: bool) {
+    fn measure(&self, pool: &dyn Disks, thoroughly: bool) {
         let is_thin = |booking: &Booking| booking.provisioning == Provisioning::Thin;
         let mut books = self.books.lock();
         let start = Instant::now();

@@ -1,4 +1,4 @@
-//! The pool trait, the `dir` and `lvm` pools behind it, and the records.
+//! Space, records, devices and views, and the `dir` and `lvm` pools that provide them.
 
 mod config;
 mod dir;
@@ -27,11 +27,12 @@ pub use spec::{Backend, PoolSpec};
 
 use crate::{
     linux::{
-        Device, LoopStock, SysError,
-        filesystem::{FormatError, UndoFiles},
+        BlockMap, Device, LoopStock, SysError,
+        filesystem::{self, FormatError, UndoFiles},
         image::Image,
+        mapper,
     },
-    volume::{Bytes, Location, Owner, PoolTag, SectorSize, Volume, VolumeId},
+    volume::{AccessType, Bytes, Filesystem, Location, Owner, PoolTag, SectorSize, Version, Volume, VolumeId},
 };
 
 /// What the pools of one node share.
@@ -41,6 +42,37 @@ pub struct Host {
     pub memory: Memory,
     pub stock: LoopStock,
     pub debts: Debts,
+}
+
+impl Host {
+    /// For a device whose pool is away or has failed. `is_noted` says that a mount of Berth's used it.
+    pub fn detach_without_pool(
+        &self,
+        device: &Device,
+        is_noted: bool,
+    ) -> Option<impl FnOnce() -> Result<bool, SysError>> {
+        // Only a note tells a logical volume from its namesake in another group, and LVM does nothing without its disks.
+        let is_mapped = device.mapper_name.is_some();
+        (is_noted || !is_mapped)
+            .then_some(move || if is_mapped { Ok(mapper::remove(device).is_ok()) } else { self.stock.detach(device) })
+    }
+
+    /// Whether this kernel accepts the filesystem that `Records::create` has had made at `data`.
+    pub fn can_mount(&self, id: VolumeId, kind: Filesystem, data: &Path) -> Result<bool, SysError> {
+        if !data.is_file() {
+            return filesystem::is_mountable(kind, data);
+        }
+        let device = self.stock.attach(data, &id.to_string(), false, false, SectorSize::OF_LOOPS)?;
+        let mountable = filesystem::is_mountable(kind, &device.path());
+        self.stock.detach(&device).and(mountable)
+    }
+}
+
+pub struct Tools {
+    pub subject: &'static str,
+    pub programs: &'static [&'static str],
+    pub packages: &'static str,
+    pub is_required: bool,
 }
 
 const COPY_UNDER_WAY: &str = "a copy is under way, and takes room until it ends";
@@ -98,9 +130,6 @@ pub enum PoolError {
     /// Nothing was changed, and the same request may succeed later.
     #[error("{0}")]
     NotNow(String),
-    /// No consistent copy of the source can be had.
-    #[error("{0}")]
-    Restless(String),
     #[error(transparent)]
     Format(#[from] FormatError),
     /// The change may or may not have reached the disk.
@@ -111,25 +140,12 @@ pub enum PoolError {
 /// Fills a new volume's zeroed space, given its path, and notes in its record what it has learnt.
 pub type Prepare<'a> = &'a dyn Fn(&Path, &mut Volume) -> Result<(), PoolError>;
 
-/// Something that lasts until it is dropped.
-pub type Lasting<'a> = Box<dyn Lasts + 'a>;
-pub trait Lasts {}
-impl<T> Lasts for T {}
+/// Callers hold the volume's lock for each change, and keep the accounts.
+pub trait Pool: Disks + Records + Devices + Views + Send + Sync {}
+impl<T: Disks + Records + Devices + Views + Send + Sync> Pool for T {}
 
-/// Stops the writes to a volume's filesystem, if it is mounted.
-pub type Pause<'a> = &'a dyn Fn() -> Result<Lasting<'a>, SysError>;
-
-/// A volume's data as it was at one moment.
-pub struct Still<'a> {
-    pub image: Image,
-    /// Nothing in it was written later.
-    pub cut_unix_nanos: u64,
-    /// Dropped after the image is closed.
-    _support: Lasting<'a>,
-}
-
-/// Where volumes and their records lie. Callers hold the volume's lock, and keep the accounts.
-pub trait Pool: Send + Sync {
+/// What a pool lies on, and the space there.
+pub trait Disks {
     /// Asked at each call, so it waits for no disk.
     fn condition(&self) -> Condition;
     /// Reaches down to the disks and changes nothing. It blocks while they hang.
@@ -150,7 +166,11 @@ pub trait Pool: Send + Sync {
     fn space(&self) -> Result<Space, SysError>;
     /// Brings up to date what `space` is too hurried to measure.
     fn remeasure(&self, _thoroughly: bool) {}
+    fn footprint(&self, id: VolumeId) -> Result<Footprint, SysError>;
+}
 
+/// Which volumes exist.
+pub trait Records {
     fn ids(&self) -> Result<Vec<VolumeId>, SysError>;
     fn load(&self, id: VolumeId) -> Result<Volume, Damage>;
     /// `id` is the volume's own, but for the last write before a rename.
@@ -160,42 +180,73 @@ pub trait Pool: Send + Sync {
     /// Where a volume that was made here has gone.
     fn forwarding(&self, id: VolumeId) -> Result<Option<Owner>, Damage>;
     fn set_forwarding(&self, id: VolumeId, to: Option<&Owner>) -> Result<(), SysError>;
-    fn footprint(&self, id: VolumeId) -> Result<Footprint, SysError>;
-    fn undo_files(&self, id: VolumeId) -> UndoFiles;
-
     /// Allocates zeroed space, has `prepare` fill it, and then makes the volume exist in one step.
     fn create(&self, volume: &mut Volume, hold: &Hold, prepare: Option<Prepare>) -> Result<(), PoolError>;
-    /// As `create`, at once and out of the blocks of `source`. False, with nothing done, where that cannot be.
-    fn share(
-        &self,
-        source: &Volume,
-        copy: &mut Volume,
-        hold: &Hold,
-        pause: Pause,
-        prepare: Option<Prepare>,
-    ) -> Result<bool, PoolError>;
-    /// `None` where the pool cannot hold a volume's data still while it is written to, within `spare` bytes.
-    fn still(&self, source: &Volume, spare: Bytes, pause: Pause) -> Result<Option<Still<'_>>, SysError>;
-    fn open(&self, id: VolumeId, writable: bool) -> Result<Image, SysError>;
-    /// For copying a volume that nothing writes to. What holds no data is skipped unread, as far as that is known.
-    fn open_at_rest(&self, volume: &Volume) -> Result<Image, SysError> {
-        self.open(volume.id, false)
-    }
     /// Brings the data up to the volume's size and, if it is thick, reserves all of it.
     fn provide(&self, volume: &Volume) -> Result<(), PoolError>;
     /// Makes the volume cease to exist in one step, then frees its space.
     fn remove(&self, id: VolumeId) -> Result<(), SysError>;
+}
 
+/// How a workload reaches a volume.
+pub trait Devices {
     fn attach(&self, volume: &Volume, read_only: bool) -> Result<Device, SysError>;
     /// Makes an attached device follow the volume's size and provisioning.
     fn adjust(&self, device: &Device, volume: &Volume) -> Result<(), SysError>;
     /// False when someone still holds the device open.
     fn detach(&self, id: VolumeId, device: &Device) -> Result<bool, SysError>;
+    /// All devices on the volume, whoever attached them, in an order in which they can be detached.
+    fn list(&self, id: VolumeId) -> Result<Vec<Device>, SysError>;
+    /// By anyone but Berth. `None` where only a detach can tell.
+    fn is_open(&self, id: VolumeId, device: &Device) -> Result<Option<bool>, SysError>;
     /// Differs once anything has written to the volume, by any way. It may differ for no reason, too.
     fn write_mark(&self, id: VolumeId) -> Result<u64, SysError>;
+    fn undo_files(&self, id: VolumeId) -> UndoFiles;
+}
 
-    /// All devices on the volume, whoever attached them, in an order in which they can be detached.
-    fn devices(&self, id: VolumeId) -> Result<Vec<Device>, SysError>;
+/// How a copy reaches a volume. A view has its data as of one moment, and outlives locks and crashes.
+pub trait Views {
+    fn open(&self, id: VolumeId, writable: bool) -> Result<Image, SysError>;
+    /// For copying a volume that nothing writes to. What holds no data is skipped unread, as far as that is known.
+    fn open_at_rest(&self, volume: &Volume) -> Result<Image, SysError> {
+        self.open(volume.id, false)
+    }
+    /// Where a snapshot's block digests are kept. They go with it.
+    fn digest_file(&self, id: VolumeId) -> PathBuf;
+    /// Where two snapshots may differ. `None` unless the blocks that they share tell.
+    fn differences(&self, base: &Volume, target: &Volume) -> Result<Option<BlockMap>, SysError>;
+
+    /// Whether a cut freezes such a filesystem by itself.
+    fn cut_freezes(&self, _: AccessType) -> bool {
+        false
+    }
+    /// `None` where `copy` can neither share the blocks of `source`, nor have a view of it.
+    fn prepare_cut<'a>(
+        &'a self,
+        source: &Volume,
+        copy: &Volume,
+        ledger: &'a Ledger,
+    ) -> Result<Option<Box<dyn Cut + 'a>>, PoolError>;
+    fn views(&self) -> Vec<Version>;
+    /// `None` if it is gone.
+    fn open_view(&self, view: Version, source: &Volume) -> Result<Option<Image>, SysError>;
+    fn drop_view(&self, view: Version) -> Result<(), SysError>;
+    /// Those of its views that must go before a volume can grow or end.
+    fn dependent_views(&self, _source: VolumeId) -> Vec<Version> {
+        Vec::new()
+    }
+}
+
+/// A cut that is ready to be made. Dropping it unfinished leaves nothing.
+pub trait Cut {
+    /// Whether it makes the copy itself. Otherwise it makes the view `Version::of` the copy.
+    fn shares(&self) -> bool;
+    /// The one step that needs the writer stopped.
+    fn cut(&self) -> Result<(), PoolError>;
+    /// As `Records::create`, if it shares.
+    fn create(self: Box<Self>, copy: &mut Volume, hold: &Hold, prepare: Option<Prepare>) -> Result<(), PoolError>;
+    /// Otherwise, makes the view durable.
+    fn keep_view(self: Box<Self>) -> Result<(), PoolError>;
 }
 
 pub fn open(spec: &PoolSpec, host: &Arc<Host>) -> Result<Box<dyn Pool>, OpenError> {

@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use crate::{
     linux::{Doing, SysError},
-    volume::Quoted,
+    volume::{Quoted, State, Volume},
 };
 
 /// Every release reads it, and drops the fields that it does not know.
@@ -18,7 +18,9 @@ const WITH_FEATURES: u32 = 2;
 
 /// A block volume in a file, with other sectors than the first release would give it.
 pub const SECTOR_SIZE: &str = "sectorSize";
-const FEATURES: [&str; 1] = [SECTOR_SIZE];
+/// A snapshot that is not whole, which the first release would call ready.
+const UNFINISHED_SNAPSHOT: &str = "unfinishedSnapshot";
+const FEATURES: [&str; 2] = [SECTOR_SIZE, UNFINISHED_SNAPSHOT];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Damage {
@@ -68,7 +70,12 @@ pub fn encode(record: &impl Serialize) -> Result<Vec<u8>, SysError> {
     encode_requiring(record, Vec::new())
 }
 
-pub fn encode_requiring(record: &impl Serialize, requires: Vec<&str>) -> Result<Vec<u8>, SysError> {
+pub fn encode_volume(volume: &Volume, more: Option<&str>) -> Result<Vec<u8>, SysError> {
+    let is_unfinished = volume.is_snapshot() && matches!(volume.state(), State::Copying(_) | State::Failed(_));
+    encode_requiring(volume, more.into_iter().chain(is_unfinished.then_some(UNFINISHED_SNAPSHOT)).collect())
+}
+
+fn encode_requiring(record: &impl Serialize, requires: Vec<&str>) -> Result<Vec<u8>, SysError> {
     let encoded = serde_json::value::to_raw_value(record).and_then(|record| {
         let (format, sha256) = (format_for(&requires), checksum(&requires, &record));
         serde_json::to_string(&Envelope { format, requires, sha256, record: &record })

@@ -2,6 +2,7 @@
 
 use std::{fmt, num::NonZeroU64, path::PathBuf, str::FromStr};
 
+use super::Tools;
 use super::disk_rule::DiskRule;
 use crate::volume::{Bytes, Limit, LimitKind, PoolName, Quoted, did_you_mean, parse_count, parse_quantity, warnings};
 
@@ -27,6 +28,19 @@ pub struct GroupSpec {
 }
 
 impl Backend {
+    /// Whether opening it means a search of all disks, and perhaps a wipe.
+    pub fn is_searched_for(&self) -> bool {
+        matches!(self, Self::Lvm(_))
+    }
+
+    /// What it runs, beyond the filesystems' tools.
+    pub fn tools(&self) -> &'static [Tools] {
+        match self {
+            Self::Dir(_) => &[],
+            Self::Lvm(_) => &super::lvm::TOOLS,
+        }
+    }
+
     pub(super) fn parse(kind: &str, place: &str) -> Result<Self, BadPoolSpec> {
         match kind {
             // One spelling, because a pool is remembered by its path.

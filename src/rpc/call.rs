@@ -97,7 +97,7 @@ impl Calls {
         let is_refused = self.running.len() > MOST_IN_FLIGHT && method != "Probe";
         let result =
             if is_refused { Err(RequestError::Overloaded.into()) } else { work.instrument(span.clone()).await }
-                .map_err(Status::from);
+                .map_err(|refusal| refusal.about(volume));
         timer.code = Some(result.as_ref().map_or_else(Status::code, |_| Code::Ok));
         let micros = timer.start.elapsed().as_micros();
         span.in_scope(|| match &result {

@@ -138,12 +138,18 @@ fn directed(volume: &Volume, values: [Option<u64>; 2]) -> impl Iterator<Item = (
 
 impl Collector for NodeMetrics {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let Checkup { pools, volumes, abnormal_copies } = self.0.checkup();
+        let Checkup { pools, volumes, abnormal_copies, unfinished } = self.0.checkup();
         self.pools(&mut encoder, pools)?;
         volume_gauges(&mut encoder, &volumes)?;
         let snapshots = abnormal_copies.iter().filter(|it| it.id.id_type() == IdType::Snapshot);
         let about = ("snapshot_abnormal", "1 for each snapshot that has a problem");
         emit(&mut encoder, MetricType::Gauge, about, snapshots.map(|it| (labels_of_any(it), 1)))?;
+        let left = unfinished.iter().filter_map(|it| Some((labels_of(it), it.state().progress()?)));
+        let about = (
+            "copy_remaining_bytes",
+            "The part of its source that an unfinished snapshot, clone or move has yet to pass",
+        );
+        emit(&mut encoder, MetricType::Gauge, about, left.map(|(labels, it)| (labels, it.total.minus(it.done).0)))?;
         traffic_counters(&mut encoder, &self.0.traffic().unwrap_or_default())
     }
 }

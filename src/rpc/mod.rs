@@ -17,7 +17,7 @@ mod status;
 use std::{path::PathBuf, sync::Arc};
 
 pub use call::Calls;
-use csi::identity;
+use csi::identity::Identity;
 pub use csi::{identity::DriverName, routed::Routed};
 pub use metrics::{ClusterMetrics, NodeMetrics};
 pub use peer::transfer::Transfers;
@@ -31,10 +31,19 @@ use crate::{
     node::Node,
     proto::{
         berth::{
-            admin_server::AdminServer, agent_server::AgentServer, custodian_server::CustodianServer,
-            sweeper_server::SweeperServer, transfer_server::TransferServer,
+            admin_server::{Admin, AdminServer},
+            agent_server::AgentServer,
+            custodian_server::CustodianServer,
+            sweeper_server::SweeperServer,
+            transfer_server::TransferServer,
         },
-        csi::{controller_server::ControllerServer, identity_server::IdentityServer, node_server::NodeServer},
+        csi::{
+            controller_server::{Controller, ControllerServer},
+            group_controller_server::{GroupController, GroupControllerServer},
+            identity_server::IdentityServer,
+            node_server::NodeServer,
+            snapshot_metadata_server::{SnapshotMetadata, SnapshotMetadataServer},
+        },
     },
 };
 
@@ -55,28 +64,32 @@ impl Local {
     }
 
     pub fn socket_routes(&self, name: DriverName) -> Routes {
-        Routes::new(IdentityServer::new(identity::Identity { name, calls: self.calls.clone() }))
-            .add_service(ControllerServer::new(self.clone()))
+        controller_routes(self)
+            .add_service(IdentityServer::new(Identity { name, calls: self.calls.clone() }))
             .add_service(NodeServer::new(self.clone()))
-            .add_service(AdminServer::new(self.clone()))
     }
 
     /// Mounting is for the node's own socket alone.
     pub fn network_routes(&self, transfers: Arc<Transfers>, stop: CancellationToken) -> Routes {
         let agent = agent::AgentService { local: self.clone(), holds: Arc::default(), transfers, stop };
-        Routes::new(AgentServer::new(agent.clone()))
+        controller_routes(&Self { is_routed: true, ..self.clone() })
+            .add_service(AgentServer::new(agent.clone()))
             .add_service(CustodianServer::new(agent.clone()))
             .add_service(SweeperServer::new(agent.clone()))
             .add_service(TransferServer::new(agent))
-            .add_service(ControllerServer::new(Self { is_routed: true, ..self.clone() }))
-            .add_service(AdminServer::new(self.clone()))
     }
 }
 
 impl Routed {
     pub fn socket_routes(&self, name: DriverName) -> Routes {
-        Routes::new(IdentityServer::new(identity::Identity { name, calls: self.calls.clone() }))
-            .add_service(ControllerServer::new(self.clone()))
-            .add_service(AdminServer::new(self.clone()))
+        controller_routes(self).add_service(IdentityServer::new(Identity { name, calls: self.calls.clone() }))
     }
+}
+
+/// What a node and a cluster both serve.
+fn controller_routes(server: &(impl Controller + GroupController + SnapshotMetadata + Admin + Clone)) -> Routes {
+    Routes::new(ControllerServer::new(server.clone()))
+        .add_service(GroupControllerServer::new(server.clone()))
+        .add_service(SnapshotMetadataServer::new(server.clone()))
+        .add_service(AdminServer::new(server.clone()))
 }

@@ -8,13 +8,13 @@ use std::{
 use super::page::Listed;
 use crate::{
     linux::{Counters, filesystem},
-    node::{Check, Detail, FilesystemReport, Loan, PoolReport, PoolState, Summary, Traffic},
+    node::{Check, Detail, FilesystemReport, Offer, PoolReport, PoolState, Summary, Traffic},
     pool::Verdict,
     proto::{
         berth,
         csi::{self, controller_service_capability as capability},
     },
-    volume::{Bytes, Cause, IdType, Location, Phase, Provisioning, Repair, TOPOLOGY_KEY, Volume, VolumeId},
+    volume::{Bytes, Cause, IdType, Location, Provisioning, Repair, State, TOPOLOGY_KEY, Volume, VolumeId},
 };
 
 pub fn topology(node: &str) -> csi::Topology {
@@ -45,27 +45,31 @@ pub fn snapshot(known: berth::Volume) -> csi::Snapshot {
     csi::Snapshot {
         size_bytes: Bytes(known.size_bytes).minus(Bytes(known.rounding_bytes)).signed(),
         creation_time: Some((SystemTime::UNIX_EPOCH + Duration::from_nanos(known.created_unix_nanos)).into()),
-        ready_to_use: known.problem.is_empty(),
+        ready_to_use: known.problem.is_empty() && known.copying.is_none(),
+        group_snapshot_id: known.group,
         snapshot_id: known.id,
         source_volume_id: known.source,
     }
 }
 
 pub fn snapshots((snapshots, next_token): Listed) -> csi::ListSnapshotsResponse {
-    let lasting = snapshots.into_iter().filter(|known| !known.temporary && !known.condemned);
-    let entries = lasting.map(|known| csi::list_snapshots_response::Entry { snapshot: Some(snapshot(known)) });
+    let is_uncut = |known: &berth::Volume| known.copying.is_some() && known.created_unix_nanos == 0;
+    let entries = snapshots
+        .into_iter()
+        .filter(|known| !known.temporary && !known.condemned && !is_uncut(known))
+        .map(|known| csi::list_snapshots_response::Entry { snapshot: Some(snapshot(known)) });
     csi::ListSnapshotsResponse { entries: entries.collect(), next_token }
 }
 
-pub fn ticket(loan: Loan, secret: Vec<u8>) -> berth::Ticket {
+pub fn ticket(offer: Offer, secret: Vec<u8>) -> berth::Ticket {
     berth::Ticket {
         secret,
-        version: loan.version.0,
-        kind: loan.shape.kind.to_string(),
-        size_bytes: loan.shape.size.0,
-        filesystem_bytes: loan.shape.filesystem_size.0,
+        version: offer.version.0,
+        kind: offer.shape.kind.to_string(),
+        size_bytes: offer.shape.size.0,
+        filesystem_bytes: offer.shape.filesystem_size.0,
         address: String::new(),
-        needs: loan.shape.needs.into(),
+        needs: offer.shape.needs.into(),
     }
 }
 
@@ -123,6 +127,8 @@ pub fn controller_capabilities() -> csi::ControllerGetCapabilitiesResponse {
 }
 
 pub fn record(record: &Volume) -> berth::Volume {
+    let state = record.state();
+    let only_copying = record.is_snapshot() && !state.is_ready() && !state.is_condemned();
     berth::Volume {
         id: record.id.into(),
         name: record.name.as_str().into(),
@@ -131,17 +137,20 @@ pub fn record(record: &Volume) -> berth::Volume {
         size_bytes: record.size.0,
         kind: record.kind.to_string(),
         parameters: record.effective_parameters(),
-        problem: String::new(),
-        created_unix_nanos: record.created_unix_nanos,
+        problem: if only_copying { "it is not whole".into() } else { String::new() },
+        only_copying,
+        created_unix_nanos: if record.is_snapshot() && state.is_uncut() { 0 } else { record.created_unix_nanos },
         claim: record.claim.clone().unwrap_or_default(),
         source: record.source.map(String::from).unwrap_or_default(),
-        copying: record.filling.map(|it| berth::Progress { done_bytes: it.done.0, total_bytes: it.total.0 }),
+        copying: state.progress().map(|it| berth::Progress { done_bytes: it.done.0, total_bytes: it.total.0 }),
         temporary: record.temporary,
-        custody: record.custody.as_ref().map(|_| custody(record)),
+        custody: (!record.is_pinned()).then(|| ownership(record)),
+        group: record.group.as_ref().map(|group| group.id.into()).unwrap_or_default(),
+        group_name: record.group.as_ref().map(|group| group.name.as_str().into()).unwrap_or_default(),
         cluster: record.cluster.clone().unwrap_or_default(),
         untouched: record.untouched,
-        condemned: record.tombstone.is_some(),
-        deleted: record.trash.as_ref().map(|trash| berth::Deleted {
+        condemned: state.is_condemned(),
+        deleted: state.trash().map(|trash| berth::Deleted {
             was: trash.was.into(),
             cause: trash.cause.to_string(),
             since_unix_seconds: trash.since_unix_seconds,
@@ -152,15 +161,16 @@ pub fn record(record: &Volume) -> berth::Volume {
         ailments: Vec::new(),
         needs: record.needs.into(),
         rounding_bytes: record.size.minus(record.restore_size()).0,
-        ..Default::default()
     }
 }
 
-fn custody(record: &Volume) -> berth::Custody {
-    let (arriving, leaving, version) = match record.phase() {
-        Phase::Owned => (false, None, record.lent),
-        Phase::Arriving(version) => (true, None, *version),
-        Phase::Leaving(to) => (false, Some(to.into()), record.lent),
+fn ownership(record: &Volume) -> berth::Custody {
+    let (arriving, leaving, version) = match record.status.out_of_trash().state() {
+        State::Offered(version) => (false, None, Some(*version)),
+        State::Arriving(progress) => (true, None, progress.version),
+        State::Arrived(version) => (true, None, *version),
+        State::Sealed { to, version } => (false, Some(to.into()), *version),
+        _ => (false, None, None),
     };
     berth::Custody {
         generation: record.generation().0,
@@ -172,15 +182,17 @@ fn custody(record: &Volume) -> berth::Custody {
 }
 
 pub fn summary(summary: Summary) -> berth::Volume {
-    berth::Volume {
+    let mut known = berth::Volume {
         id: summary.id.to_string(),
         node: summary.node.to_string(),
         pool: summary.pool.to_string(),
         size_bytes: summary.size.0,
-        ailments: summary.problem.iter().map(|problem| problem.ailment.into()).collect(),
-        problem: summary.problem.map(|problem| problem.message).unwrap_or_default(),
         ..summary.record.as_deref().map(record).unwrap_or_default()
+    };
+    if let Some(problem) = summary.problem {
+        (known.ailments, known.problem, known.only_copying) = (vec![problem.ailment.into()], problem.message, false);
     }
+    known
 }
 
 pub fn detail(detail: Detail) -> berth::VolumeDetail {

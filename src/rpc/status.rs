@@ -3,10 +3,16 @@
 use tonic::{Code, Status};
 
 use super::{
+    csi::group::GroupError,
     request::RequestError,
     routed_status::{ownership_code, route_code},
 };
-use crate::{cluster::RouteError, kubernetes::OwnershipError, node::NodeError, volume::SizeError};
+use crate::{
+    cluster::RouteError,
+    kubernetes::OwnershipError,
+    node::NodeError,
+    volume::{Quoted, SizeError},
+};
 
 /// A status travels in a header, and clients drop a stream whose headers are too large.
 const LONGEST_MESSAGE: usize = 2000;
@@ -18,6 +24,8 @@ pub enum Refusal {
     #[error(transparent)]
     Node(#[from] NodeError),
     #[error(transparent)]
+    Group(#[from] GroupError),
+    #[error(transparent)]
     Route(#[from] RouteError),
     #[error(transparent)]
     Ownership(#[from] OwnershipError),
@@ -28,17 +36,23 @@ impl Refusal {
         match self {
             Self::Request(error) => request_code(error),
             Self::Node(error) => node_code(error),
+            Self::Group(GroupError::TooLarge(_)) => Code::InvalidArgument,
+            Self::Group(GroupError::Namesakes(..) | GroupError::SeveralNodes(_)) => Code::FailedPrecondition,
             Self::Route(error) => route_code(error),
             Self::Ownership(error) => ownership_code(error),
         }
     }
-}
 
-impl From<Refusal> for Status {
-    fn from(refusal: Refusal) -> Self {
-        let mut message = refusal.to_string();
+    /// `subject` is the name or id that the call was about, if any.
+    pub fn about(self, subject: Option<&str>) -> Status {
+        let mut message = self.to_string();
+        if let Some(subject) =
+            subject.map(|subject| Quoted(subject).to_string()).filter(|subject| !message.contains(subject))
+        {
+            message = format!("{subject}: {message}");
+        }
         message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
-        Self::new(refusal.code(), message)
+        Status::new(self.code(), message)
     }
 }
 
@@ -66,13 +80,21 @@ fn size_code(error: &SizeError) -> Code {
 fn node_code(error: &NodeError) -> Code {
     use NodeError::*;
     match error {
-        Parameter(_) | SourceKind { .. } | BadMountPoint(..) | MountFlags(_) => Code::InvalidArgument,
+        Parameter(_)
+        | SourceKind { .. }
+        | BadMountPoint(..)
+        | MountFlags(_)
+        | GroupMember(_)
+        | OtherMembers
+        | UnrelatedSnapshots => Code::InvalidArgument,
         Size(error) => size_code(error),
         Incompatible { .. } | SnapshotOfAnother(_) | NameTaken(_) | MountedDifferently(_) | Occupied(_) => {
             Code::AlreadyExists
         }
         WrongKind { .. }
         | CannotCopy(_)
+        | SnapshotFailed(_)
+        | BaseElsewhere
         | Outdated(_)
         | InUse(_)
         | NotStaged(_)
@@ -83,7 +105,7 @@ fn node_code(error: &NodeError) -> Code {
         | PoolIsAvailable(_) => Code::FailedPrecondition,
         NodeNotAllowed(_) | NoRoom { .. } | Unfit { .. } | TakesNoVolumes { .. } => Code::ResourceExhausted,
         // RESOURCE_EXHAUSTED would make the resizer hold on to the size that cannot be had.
-        NoRoomToGrow { .. } | NotExpanded { .. } => Code::OutOfRange,
+        NoRoomToGrow { .. } | NotExpanded { .. } | BadOffset { .. } => Code::OutOfRange,
         NotFound(_) | NoSource(_) | NotMounted(_) => Code::NotFound,
         Busy | Copying(..) | ChangingHands => Code::Aborted,
         Elsewhere
@@ -92,7 +114,7 @@ fn node_code(error: &NodeError) -> Code {
         | PoolFailed { .. }
         | Damaged(_)
         | Unsaved { .. }
-        | NeedsFeed(_)
+        | NeedsTicket(_)
         | Moved(_)
         | NeedsConsent(_)
         | Transfer(_)

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Bytes, Quoted, did_you_mean};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Filesystem {
     #[default]
@@ -50,7 +50,7 @@ impl fmt::Display for Filesystem {
 }
 
 /// What a volume holds. Fixed at creation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum AccessType {
     Block,
@@ -88,7 +88,7 @@ impl fmt::Display for AccessType {
 }
 
 /// CSI's single-node modes. Every volume supports all of them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum AccessMode {
     Writer,

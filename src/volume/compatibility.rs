@@ -70,7 +70,7 @@ fn differs<T>(field: &str, has: impl ToString, wants: impl ToString) -> Result<T
 impl Volume {
     /// A request is compatible when it describes the volume as it was created or as it is now.
     pub fn satisfies(&self, request: &CreateRequest) -> Result<(), Mismatch> {
-        if self.custody.is_none() && !request.topology.allows(&self.node) {
+        if self.is_pinned() && !request.topology.allows(&self.node) {
             return differs("accessibility_requirements", format!("the topology {}", self.node), "only other nodes");
         }
         // The first release could overlook that parameter, and made ext4.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 /// A record must stay small.
 const LONGEST_NOTE: usize = 300;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct FilesystemNotes {
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -20,7 +20,7 @@ pub struct FilesystemNotes {
 }
 
 /// It needs a person.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct FilesystemDamage {
     pub summary: String,
@@ -28,7 +28,7 @@ pub struct FilesystemDamage {
     pub prevents_stage: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Repair {
     pub unix_seconds: u64,

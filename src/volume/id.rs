@@ -57,6 +57,12 @@ impl VolumeName {
         Self(format!("{}{suffix}", &self.0[..self.0.floor_char_boundary(LONGEST_NAME.saturating_sub(suffix.len()))]))
     }
 
+    /// That of the member which this group has of `volume`.
+    pub fn of_member(&self, volume: &Self) -> Self {
+        let name = Self(format!("{}/{}", self.0, volume.0));
+        if name.0.len() > LONGEST_NAME { name.with_suffix(&format!("-{}", name.digest())) } else { name }
+    }
+
     pub fn digest(&self) -> Digest {
         self.digest_as(IdType::Volume)
     }

@@ -50,7 +50,7 @@ fn grammar(filesystem: Filesystem) -> Grammar {
 }
 
 /// Flags with their values, in one spelling and order.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct MkfsOptions(Vec<(String, Option<String>)>);
 
 impl MkfsOptions {

@@ -15,6 +15,7 @@ mod quantity;
 mod record;
 mod settings;
 mod size;
+mod state;
 mod text;
 mod topology;
 pub mod warnings;
@@ -25,15 +26,16 @@ pub use filesystem_notes::{FilesystemDamage, FilesystemNotes, Repair, summary_of
 pub use id::{BadName, Digest, IdType, PoolTag, Selection, VolumeId, VolumeName};
 pub use mkfs_options::MkfsOptions;
 pub use needs::{KernelVersion, Needs, SectorSize, Unmet};
-pub use ownership::{Cause, Custody, Failover, Generation, Owner, Phase, Tombstone, Trash, show_duration};
+pub use ownership::{Cause, Failover, Generation, Owner, Tombstone, Trash, show_duration};
 pub use parameters::{
     CLUSTER_KEY, Map, ParameterError, Parameters, PoolName, check_snapshot_parameters, claim_of, filesystem_of,
     is_from_sidecar, placement_of, prefixed_filesystem_of,
 };
 pub use problem::{Problem, Reason};
 pub use quantity::{parse_count, parse_duration, parse_quantity};
-pub use record::{Birth, Progress, Shape, Version, Volume};
+pub use record::{Birth, Membership, Shape, Volume};
 pub use settings::{Change, Limit, LimitKind, Limits, Provisioning, Settings};
 pub use size::{Bytes, DEFAULT_SIZE, SizeError, SizeRange};
+pub use state::{Disposal, Misfit, Progress, State, Status, Version};
 pub use text::{Quoted, did_you_mean};
 pub use topology::{Location, NodeId, Requirement, Segment, TOPOLOGY_KEY, is_label_value};

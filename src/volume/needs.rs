@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 /// A device's logical block size, in bytes. Partition tables and filesystems inside a block volume depend on it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SectorSize(pub u32);
 
 impl SectorSize {
@@ -15,7 +15,7 @@ impl SectorSize {
     pub const ALL: [Self; 4] = [Self(512), Self(1024), Self(2048), Self::OF_LOOPS];
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct KernelVersion(pub u32, pub u32);
 
 impl KernelVersion {
@@ -29,7 +29,7 @@ impl fmt::Display for KernelVersion {
 }
 
 /// `None` is no need.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Needs {
     /// Only a block volume has one. Berth's filesystems mount with any.

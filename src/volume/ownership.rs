@@ -4,9 +4,9 @@ use std::{fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Location, Version, Volume, VolumeId};
+use super::{Location, Volume, VolumeId};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Failover {
     #[default]
@@ -34,7 +34,7 @@ impl fmt::Display for Failover {
 }
 
 /// Rises with each change of owner. Of two copies of a volume, the higher is the volume.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Generation(pub u64);
 
 impl Generation {
@@ -52,33 +52,13 @@ impl fmt::Display for Generation {
 }
 
 /// An owner, and the generation that it has or is to get.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Owner {
     pub node: Location,
     pub generation: Generation,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Phase {
-    Owned,
-    /// A copy of that version, or with none a new empty volume. Its generation does not count yet.
-    Arriving(Option<Version>),
-    /// Sealed: it cannot change until the controller has said who owns the volume.
-    Leaving(Owner),
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Custody {
-    pub failover: Failover,
-    pub generation: Generation,
-    pub phase: Phase,
-    /// Where it was made.
-    pub origin: Location,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Cause {
     Deleted,
@@ -98,7 +78,7 @@ impl fmt::Display for Cause {
 }
 
 /// Counts only while the volume is stored under `key`, so one rename is both the delete and the undelete.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Trash {
     pub key: VolumeId,
@@ -112,7 +92,7 @@ pub struct Trash {
 }
 
 /// What the sweeper has ordered for an orphan. Once recorded, the volume is gone for all other calls.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Tombstone {
     Erase,

@@ -3,12 +3,11 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AccessType, Bytes, CreateRequest, Custody, Failover, FilesystemNotes, Generation, IdType, Location, Map,
-    MkfsOptions, Needs, Parameters, Phase, PoolName, PoolTag, Provisioning, Settings, Tombstone, Trash, VolumeId,
-    VolumeName,
+    AccessType, Bytes, CreateRequest, Failover, FilesystemNotes, Generation, IdType, Location, Map, MkfsOptions, Needs,
+    Parameters, PoolName, PoolTag, Provisioning, Settings, State, Status, Trash, VolumeId, VolumeName,
 };
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Volume {
     pub id: VolumeId,
@@ -36,41 +35,27 @@ pub struct Volume {
     /// What it is a copy or a snapshot of.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<VolumeId>,
-    /// Present until the copy is whole.
+    #[serde(flatten)]
+    pub status: Status,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub filling: Option<Progress>,
-    /// Stands for the data as another node was offered it. Dropped before anything can write.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub lent: Option<Version>,
+    pub group: Option<Membership>,
     /// A snapshot that only serves a clone on another node.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub temporary: bool,
-    /// Present unless it is pinned.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub custody: Option<Custody>,
     /// The Kubernetes cluster that it was made for. Only that cluster's sweeper may judge it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cluster: Option<String>,
     /// Made empty for a cluster, and never staged.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub untouched: bool,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub tombstone: Option<Tombstone>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub trash: Option<Trash>,
 }
 
-/// Two reads of one version give the same bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Version(pub u64);
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Progress {
-    /// `None` for a source that may have changed since, so that the copy cannot be resumed.
-    pub version: Option<Version>,
-    /// All below this offset is durable.
-    pub done: Bytes,
-    pub total: Bytes,
+/// The group that a snapshot was taken in.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Membership {
+    pub id: VolumeId,
+    pub name: VolumeName,
+    pub members: usize,
 }
 
 /// What a copy takes over from its source.
@@ -93,16 +78,11 @@ pub struct Birth {
 impl Volume {
     pub fn new(request: &CreateRequest, size: Bytes, birth: Birth) -> Self {
         let Parameters { pool, failover, mkfs_options, .. } = &request.parameters;
-        let custody = Custody {
-            failover: *failover,
-            generation: Generation::FIRST,
-            phase: Phase::Owned,
-            origin: birth.node.clone(),
-        };
         let settings = request.parameters.settings();
         Self {
             id: VolumeId::new(IdType::Volume, &birth.node, pool, birth.tag, &request.name, birth.random),
             name: request.name.clone(),
+            status: Status::new(*failover, birth.node.clone()),
             node: birth.node,
             pool: pool.clone(),
             kind: request.kind,
@@ -118,14 +98,10 @@ impl Volume {
             requested_size: Some(Some(request.range.required()).filter(|asked| asked.0 > 0).unwrap_or(size)),
             needs: Needs::default(),
             source: request.source_id(),
-            filling: None,
-            lent: None,
+            group: None,
             temporary: false,
-            custody: Some(custody).filter(|_| *failover != Failover::Pinned),
             cluster: request.cluster.clone(),
             untouched: request.cluster.is_some() && request.source.is_none(),
-            tombstone: None,
-            trash: None,
         }
     }
 
@@ -140,8 +116,7 @@ impl Volume {
             created_settings: settings,
             settings,
             source: Some(self.id),
-            lent: None,
-            custody: None,
+            status: Status::default(),
             cluster: None,
             untouched: false,
             ..self.clone()
@@ -150,52 +125,59 @@ impl Volume {
 
     /// The record as it counts under the name that it is stored by. `None` if it is another's.
     pub fn stored_as(self, key: VolumeId) -> Option<Self> {
-        match &self.trash {
+        match self.state().trash() {
             Some(Trash { key: its, before_undelete: Some(kept), .. }) if *its == key => {
                 Self::clone(kept).stored_as(key)
             }
-            Some(trash) if trash.key == key => Some(Self { id: key, tombstone: None, ..self }),
-            _ => (self.id == key).then_some(Self { trash: None, ..self }),
+            Some(trash) if trash.key == key => Some(Self { id: key, ..self }),
+            _ => (self.id == key).then(|| self.with_status(self.status.out_of_trash())),
         }
     }
 
     /// An expansion that crashed before its record was written is completed, never cut back.
     pub fn with_length(self, length: Bytes) -> Self {
-        if length > self.size { Self { size: length, lent: None, ..self } } else { self }
+        if length > self.size { Self { size: length, status: self.status.withdrawn(), ..self } } else { self }
     }
 
     /// A snapshot's time is that of its content: nothing in it was written later.
     pub fn note_cut(&mut self, unix_nanos: u64) {
-        if self.id.id_type() == IdType::Snapshot {
+        if self.is_snapshot() {
             self.created_unix_nanos = unix_nanos;
         }
     }
 
+    pub fn state(&self) -> &State {
+        self.status.state()
+    }
+
+    pub fn with_status(&self, status: Status) -> Self {
+        Self { status, ..self.clone() }
+    }
+
+    pub fn is_snapshot(&self) -> bool {
+        self.id.id_type() == IdType::Snapshot
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.status.ownership().is_none()
+    }
+
     pub fn failover(&self) -> Failover {
-        self.custody.as_ref().map(|custody| custody.failover).unwrap_or_default()
+        self.status.ownership().map(|ownership| ownership.failover).unwrap_or_default()
     }
 
-    /// 0 for a pinned volume.
     pub fn generation(&self) -> Generation {
-        self.custody.as_ref().map(|custody| custody.generation).unwrap_or_default()
-    }
-
-    pub fn phase(&self) -> &Phase {
-        self.custody.as_ref().map_or(&Phase::Owned, |custody| &custody.phase)
-    }
-
-    pub fn in_phase(&self, generation: Generation, phase: Phase) -> Self {
-        Self { custody: self.custody.clone().map(|custody| Custody { generation, phase, ..custody }), ..self.clone() }
+        self.status.generation()
     }
 
     /// What a PersistentVolume keeps of an unpinned volume: enough to make it anew. It never changes.
     pub fn context(&self) -> Map {
-        let Some(custody) = &self.custody else { return Map::new() };
+        let Some(ownership) = self.status.ownership() else { return Map::new() };
         let mut context = self.parameters(self.created_settings);
         let more = [
             ("name", self.name.as_str().into()),
             ("kind", self.kind.to_string()),
-            ("origin", custody.origin.to_string()),
+            ("origin", ownership.origin.to_string()),
         ];
         context.extend(more.map(|(key, value)| (key.into(), value)));
         context

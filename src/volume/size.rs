@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::AccessType;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Bytes(pub u64);
 
 pub const DEFAULT_SIZE: Bytes = Bytes::mebi(1024);

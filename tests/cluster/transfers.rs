@@ -142,7 +142,7 @@ fn a_transfer_goes_on_after_each_party_is_killed() {
         if victim != "controller" {
             let target = &cluster.nodes[1];
             refused(target.stage(&target.paths(&id, &spec)), Aborted, &["not whole"]);
-            refused(target.snapshot("early", &id), Aborted, &["not whole"]);
+            refused(target.begin_snapshot("early", &id), Aborted, &["not whole"]);
             assert!(target.ids().is_empty());
             eventually("it has stopped", || victim == "target" || target.log().contains("the copy has stopped"));
             let request = csi::NodeGetVolumeHealthRequest { volume_id: id.clone() };
@@ -163,7 +163,6 @@ fn a_source_that_is_written_to_in_mid_transfer_is_copied_afresh() {
     let (cluster, source) = slow_source();
     let spec = copy_on_b(&source.id);
     let (first, _) = start_copy(&cluster, &spec);
-    refused(cluster.controller.delete(&source.id), FailedPrecondition, &["being made"]);
     cluster.nodes[0].mount(&source);
     write_much(&source.target, DATA_MI, 2).unwrap();
     cluster.nodes[0].unmount(&source);
@@ -233,7 +232,7 @@ fn a_node_reads_only_with_a_ticket_and_only_once() {
         call(AgentClient::new(dial(&cluster, Some(identity))).offer(request))
     };
     let read = |identity, secret: &[u8]| {
-        let request = own::ReadRequest { secret: secret.into(), start: 0, end: 1 << 20 };
+        let request = own::ReadRequest { secret: secret.into(), start: 0, end: 1 << 20, base: None };
         call(TransferClient::new(dial(&cluster, Some(identity))).read(request)).map(drop)
     };
     refused(offer("tls/node"), PermissionDenied, &["controller"]);

@@ -75,8 +75,9 @@ fn a_driver_that_is_killed_with_its_helper_thaws_at_its_next_start() {
     berth.kill();
     assert!(is_frozen(&at));
     berth.start();
-    assert_eq!((is_frozen(&at), berth.on_disk_count()), (false, 1));
+    assert!(!is_frozen(&at) && berth.snapshots(Default::default()).unwrap().0.is_empty());
     berth.snapshot("moment", &at.id).unwrap();
+    assert_eq!(berth.on_disk_count(), 2);
 }
 
 #[test]

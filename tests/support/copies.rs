@@ -2,18 +2,21 @@
 
 use std::{
     fs::File,
+    ops::Range,
     os::unix::fs::FileExt,
     path::Path,
     sync::atomic::{AtomicBool, Ordering},
     thread,
 };
 
-use tonic::{Code, Status};
+use tonic::{Code, Status, transport::Channel};
 
 use super::{
     Client, Spec, call,
     csi::{
         self,
+        group_controller_client::GroupControllerClient,
+        snapshot_metadata_client::SnapshotMetadataClient,
         volume_content_source::{SnapshotSource, Type, VolumeSource},
     },
     data_file, eventually, pattern,
@@ -31,11 +34,87 @@ impl Spec {
     }
 }
 
+pub fn all_of<T>(stream: tonic::Streaming<T>) -> Result<Vec<T>, Status> {
+    super::RUNTIME.block_on(tokio_stream::StreamExt::collect(stream))
+}
+
+fn ids_of(group: &csi::VolumeGroupSnapshot) -> (String, Vec<String>) {
+    (group.group_snapshot_id.clone(), group.snapshots.iter().map(|it| it.snapshot_id.clone()).collect())
+}
+
+fn until_ready<T>(ask: impl Fn() -> Result<T, Status>, is_ready: fn(&T) -> bool) -> Result<T, Status> {
+    let mut answer = None;
+    eventually("the snapshot is ready or refused", || match answer.insert(ask()) {
+        Ok(snapshot) => is_ready(snapshot),
+        Err(status) => status.code() != Code::Aborted,
+    });
+    answer.unwrap()
+}
+
 impl Client {
-    pub fn snapshot(&self, name: &str, source: &str) -> Result<csi::Snapshot, Status> {
+    /// One call.
+    pub fn begin_snapshot(&self, name: &str, source: &str) -> Result<csi::Snapshot, Status> {
         let request =
             csi::CreateSnapshotRequest { name: name.into(), source_volume_id: source.into(), ..Default::default() };
         Ok(call(self.controller().create_snapshot(request))?.snapshot.unwrap())
+    }
+
+    /// Repeats the call while the copy runs, as a snapshotter does.
+    pub fn snapshot(&self, name: &str, source: &str) -> Result<csi::Snapshot, Status> {
+        until_ready(|| self.begin_snapshot(name, source), |snapshot| snapshot.ready_to_use)
+    }
+
+    pub fn begin_group(&self, name: &str, sources: &[&str]) -> Result<csi::VolumeGroupSnapshot, Status> {
+        let source_volume_ids = sources.iter().map(|id| (*id).into()).collect();
+        let request =
+            csi::CreateVolumeGroupSnapshotRequest { name: name.into(), source_volume_ids, ..Default::default() };
+        Ok(call(self.groups().create_volume_group_snapshot(request))?.group_snapshot.unwrap())
+    }
+
+    pub fn group(&self, name: &str, sources: &[&str]) -> Result<csi::VolumeGroupSnapshot, Status> {
+        until_ready(|| self.begin_group(name, sources), |group| group.ready_to_use)
+    }
+
+    pub fn groups(&self) -> GroupControllerClient<Channel> {
+        GroupControllerClient::new(self.0.clone())
+    }
+
+    pub fn get_group(&self, group: &csi::VolumeGroupSnapshot) -> Result<csi::VolumeGroupSnapshot, Status> {
+        let (group_snapshot_id, snapshot_ids) = ids_of(group);
+        let request = csi::GetVolumeGroupSnapshotRequest { group_snapshot_id, snapshot_ids };
+        Ok(call(self.groups().get_volume_group_snapshot(request))?.group_snapshot.unwrap())
+    }
+
+    pub fn delete_group(&self, group: &csi::VolumeGroupSnapshot) -> Result<(), Status> {
+        let (group_snapshot_id, snapshot_ids) = ids_of(group);
+        let request = csi::DeleteVolumeGroupSnapshotRequest { group_snapshot_id, snapshot_ids };
+        call(self.groups().delete_volume_group_snapshot(request)).map(drop)
+    }
+
+    /// The size and the ranges in each message. With no base, they are the allocated ones.
+    pub fn metadata(
+        &self,
+        base: Option<&str>,
+        target: &str,
+        starting_offset: i64,
+        max_results: i32,
+    ) -> Result<Vec<(i64, Vec<csi::BlockMetadata>)>, Status> {
+        let mut client = SnapshotMetadataClient::new(self.0.clone());
+        let Some(base) = base else {
+            let request = csi::GetMetadataAllocatedRequest { snapshot_id: target.into(), starting_offset, max_results };
+            let messages = all_of(call(client.get_metadata_allocated(request))?)?;
+            return Ok(messages.into_iter().map(|it| (it.volume_capacity_bytes, it.block_metadata)).collect());
+        };
+        let (base_snapshot_id, target_snapshot_id) = (base.into(), target.into());
+        let request =
+            csi::GetMetadataDeltaRequest { base_snapshot_id, target_snapshot_id, starting_offset, max_results };
+        let messages = all_of(call(client.get_metadata_delta(request))?)?;
+        Ok(messages.into_iter().map(|it| (it.volume_capacity_bytes, it.block_metadata)).collect())
+    }
+
+    pub fn ranges(&self, base: Option<&str>, target: &str) -> Result<Vec<Range<u64>>, Status> {
+        let all = self.metadata(base, target, 0, 0)?.into_iter().flat_map(|(_, ranges)| ranges);
+        Ok(all.map(|it| it.byte_offset.unsigned_abs()..(it.byte_offset + it.size_bytes).unsigned_abs()).collect())
     }
 
     pub fn delete_snapshot(&self, id: &str) -> Result<(), Status> {

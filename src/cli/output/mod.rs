@@ -1,6 +1,7 @@
 //! What the client prints: tables for people, JSON for programs.
 
 mod nodes;
+mod snapshots;
 mod volumes;
 
 use std::io::{self, Write};

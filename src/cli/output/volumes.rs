@@ -1,19 +1,23 @@
-//! The reports on volumes and snapshots.
+//! The reports on volumes, and what those on snapshots share with them.
 
 use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
 
-use super::{Report, present, row, size, status};
+use super::{Report, present, row, size, snapshots::snapshot_json, status};
 use crate::{cli::Outcome, proto::berth};
 
-fn volume_status(volume: &berth::Volume) -> String {
+pub(super) fn volume_status(volume: &berth::Volume) -> String {
     let Some(progress) = volume.copying else {
         return if volume.is_arriving() { "arrived, and not yet the owner" } else { status(&volume.problem) }.into();
     };
     let whither = present(&volume.destination).map(|node| format!(" to {node}")).unwrap_or_default();
-    let stopped = present(&volume.problem).map(|why| format!("; {why}")).unwrap_or_default();
+    let stopped = problem(volume).map(|why| format!("; {why}")).unwrap_or_default();
     format!("copying{whither}: {} of {}{stopped}", size(progress.done_bytes), size(progress.total_bytes))
+}
+
+fn problem(volume: &berth::Volume) -> Option<&str> {
+    present(&volume.problem).filter(|_| !volume.only_copying)
 }
 
 fn moment(unix_seconds: u64) -> String {
@@ -22,11 +26,11 @@ fn moment(unix_seconds: u64) -> String {
     humantime::format_rfc3339_seconds(time).to_string()
 }
 
-fn created(volume: &berth::Volume) -> Option<String> {
+pub(super) fn created(volume: &berth::Volume) -> Option<String> {
     (volume.created_unix_nanos > 0).then(|| moment(volume.created_unix_nanos / 1_000_000_000))
 }
 
-fn basic_json(volume: &berth::Volume) -> Value {
+pub(super) fn basic_json(volume: &berth::Volume) -> Value {
     json!({
         "id": volume.id,
         "name": present(&volume.name),
@@ -36,7 +40,8 @@ fn basic_json(volume: &berth::Volume) -> Value {
         "kind": present(&volume.kind),
         "source": present(&volume.source),
         "createdAt": created(volume),
-        "problem": present(&volume.problem),
+        "problem": problem(volume),
+        "copying": volume.copying.map(|it| json!({"doneBytes": it.done_bytes, "totalBytes": it.total_bytes})),
     })
 }
 
@@ -46,18 +51,11 @@ fn volume_json(volume: &berth::Volume) -> Value {
     json["claim"] = present(&volume.claim).into();
     json["generation"] = volume.custody.as_ref().map(|custody| custody.generation).into();
     json["destination"] = present(&volume.destination).into();
-    json["copying"] = volume.copying.map(|it| json!({"doneBytes": it.done_bytes, "totalBytes": it.total_bytes})).into();
-    json
-}
-
-fn snapshot_json(snapshot: &berth::Volume) -> Value {
-    let mut json = basic_json(snapshot);
-    json["temporary"] = snapshot.temporary.into();
     json
 }
 
 /// What volumes and snapshots both show.
-fn basic_rows(detail: &berth::VolumeDetail, volume: &berth::Volume) -> Vec<Vec<String>> {
+pub(super) fn basic_rows(detail: &berth::VolumeDetail, volume: &berth::Volume) -> Vec<Vec<String>> {
     let mut rows = vec![
         row(["name", &volume.name]),
         row(["id", &volume.id]),
@@ -109,32 +107,6 @@ impl Report {
         };
         let (rows, json): (Vec<_>, Vec<_>) = preview.findings.iter().map(describe).unzip();
         Self::new([row(["NAME", "NODE", "ID", "VERDICT", "EVIDENCE"])].into_iter().chain(rows), json.into())
-    }
-
-    pub fn snapshots(snapshots: &[berth::Volume]) -> Self {
-        let header = row(["NAME", "SIZE", "KIND", "CREATED", "POOL", "NODE", "SOURCE", "STATUS"]);
-        let rows = snapshots.iter().map(|snapshot| {
-            let berth::Volume { name, kind, pool, node, source, problem, .. } = snapshot;
-            row([
-                name,
-                &size(snapshot.size_bytes),
-                kind,
-                &created(snapshot).unwrap_or_default(),
-                pool,
-                node,
-                source,
-                status(problem),
-            ])
-        });
-        Self::new([header].into_iter().chain(rows), snapshots.iter().map(snapshot_json).collect())
-    }
-
-    pub fn snapshot(detail: &berth::VolumeDetail) -> Self {
-        let snapshot = detail.volume.clone().unwrap_or_default();
-        let (mut rows, mut json) = (basic_rows(detail, &snapshot), snapshot_json(&snapshot));
-        rows.push(row(["pool", &snapshot.pool]));
-        json["allocatedBytes"] = detail.allocated_bytes.into();
-        Self::new(rows, json)
     }
 
     pub fn volumes(volumes: &[berth::Volume]) -> Self {

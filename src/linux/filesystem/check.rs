@@ -3,10 +3,7 @@
 use std::{path::Path, process::Command, time::Duration};
 
 use super::{CommandError, ext4_layout::Layout};
-use crate::{
-    linux::{command, sys},
-    volume::Filesystem,
-};
+use crate::{linux::command, volume::Filesystem};
 
 pub(super) const DEADLINE: Duration = Duration::from_secs(6 * 3600);
 /// xfs_repair's exit status for a log that it will not drop unasked.
@@ -59,7 +56,7 @@ pub fn repair(filesystem: Filesystem, device: &Path) -> Result<String, CommandEr
         Filesystem::Ext4 => Ok(run(&["e2fsck", "-f", "-y"], device)?.1),
         Filesystem::Xfs => {
             // Only the kernel can replay the log. If it cannot, the log has to go.
-            let _ = sys::FilesystemContext::load(filesystem.name(), device, &["nouuid".into()]);
+            let _ = super::FilesystemContext::load(filesystem.name(), device, &["nouuid".into()]);
             match run(&["xfs_repair"], device)? {
                 (XFS_DIRTY_LOG, _) => Ok(run(&["xfs_repair", "-L"], device)?.1),
                 (_, output) => Ok(output),

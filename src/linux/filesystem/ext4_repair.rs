@@ -8,7 +8,7 @@ use std::{fs::File, os::unix::fs::FileExt, path::Path, process::Command};
 use nix::errno::Errno;
 
 use super::{CommandError, check::DEADLINE, ext4_layout::Layout};
-use crate::linux::{Doing, SysError, command, durable, sys};
+use crate::linux::{Doing, SysError, command, durable, extents};
 
 const UNDO_MAGIC: &[u8] = b"E2UNDO02";
 /// The bits of e2fsck's exit status.
@@ -35,7 +35,7 @@ pub fn preen(device: &Path, undo: &Path) -> Result<Preened, CommandError> {
         Err(error) if error.is(Errno::ENOSPC) => return Ok(Preened::NoRoom),
         other => other?,
     };
-    match sys::add_file_flag(&file, sys::FileFlag::Synchronous) {
+    match extents::add_flag(&file, rustix::fs::IFlags::SYNC) {
         // Such as tmpfs, which outlasts no power cut anyway.
         Err(Errno::ENOTTY | Errno::EOPNOTSUPP) => {}
         other => other.at("prepare", undo)?,

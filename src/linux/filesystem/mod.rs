@@ -2,6 +2,7 @@
 
 mod btrfs_identity;
 pub mod check;
+mod context;
 mod ext4_layout;
 pub mod ext4_offline;
 pub mod ext4_repair;
@@ -20,10 +21,12 @@ use std::{
 };
 
 use nix::{errno::Errno, sys::statvfs::statvfs};
+use rustix::fs::{ext4_ioc_resize_fs, getxattr};
 
 use super::command::CommandError;
 use super::{Device, Doing, Mount, SysError, sys};
 use crate::volume::{AccessType, Bytes, Filesystem, Volume};
+pub(super) use context::FilesystemContext;
 pub use features::oldest_kernel;
 pub use format::{FormatError, format, kernel_version};
 pub use free_space::used_blocks;
@@ -66,12 +69,12 @@ pub fn renew_uuid(copy: &Volume, data: &Path) -> Result<(), SysError> {
 
 /// Whether this kernel has the filesystem at all, if need be as a module.
 pub fn is_supported(filesystem: Filesystem) -> bool {
-    sys::FilesystemContext::open(filesystem.name()).err() != Some(Errno::ENODEV)
+    FilesystemContext::open(filesystem.name()).err() != Some(Errno::ENODEV)
 }
 
 /// Whether this kernel accepts the filesystem's features and geometry.
 pub fn is_mountable(filesystem: Filesystem, device: &Path) -> Result<bool, SysError> {
-    match sys::FilesystemContext::load(filesystem.name(), device, &[]) {
+    match FilesystemContext::load(filesystem.name(), device, &[]) {
         // XFS says ENOSYS to a sector that is smaller than the device's.
         Err(Errno::EINVAL | Errno::ENOSYS | Errno::EOPNOTSUPP | Errno::EUCLEAN) => Ok(false),
         other => other.map(|_| true).at("try the filesystem on", device),
@@ -92,7 +95,9 @@ pub fn grows_while_mounted(filesystem: Filesystem) -> bool {
 pub fn grow_mounted(filesystem: Filesystem, path: &Path, size: Bytes) -> Result<(), SysError> {
     let root = File::open(path).at("open", path)?;
     match filesystem {
-        Filesystem::Ext4 => statvfs(path).and_then(|stats| sys::ext4_resize(&root, size.0 / stats.block_size())),
+        Filesystem::Ext4 => {
+            statvfs(path).and_then(|stats| ext4_ioc_resize_fs(&root, size.0 / stats.block_size()).map_err(sys::errno))
+        }
         Filesystem::Xfs => sys::xfs_grow(&root, size.0),
         Filesystem::Btrfs => sys::btrfs_grow_to_device(&root),
     }
@@ -103,7 +108,7 @@ pub fn grow_mounted(filesystem: Filesystem, path: &Path, size: Bytes) -> Result<
 /// As `grow_mounted`, through a writable mount that nobody else can see.
 pub fn grow_unseen(filesystem: Filesystem, device: &Path, size: Bytes) -> Result<(), SysError> {
     let options = Vec::from_iter((filesystem == Filesystem::Xfs).then(|| "nouuid".to_owned()));
-    let root = sys::FilesystemContext::load(filesystem.name(), device, &options).and_then(|context| context.mount());
+    let root = FilesystemContext::load(filesystem.name(), device, &options).and_then(|context| context.mount());
     let root = root.at("mount", device)?;
     grow_mounted(filesystem, Path::new(&format!("/proc/self/fd/{}", root.as_raw_fd())), size)
 }
@@ -122,7 +127,9 @@ pub fn remove_lost_and_found(root: &Path) {
 /// Why a mounted filesystem is of no use until it is mounted afresh, if that is so.
 pub fn stoppage(mount: &Mount) -> Option<String> {
     // Once shut down, XFS answers every call with EIO, and ext4 those for attributes.
-    if sys::ask_for_attribute(&mount.path) == Err(Errno::EIO) || mount.has_superblock_option("shutdown") {
+    if getxattr(&mount.path, "trusted.berth", &mut [0; 0]) == Err(rustix::io::Errno::IO)
+        || mount.has_superblock_option("shutdown")
+    {
         return Some("the filesystem has shut down".into());
     }
     if let Err(error) = fs::metadata(&mount.path) {

@@ -4,9 +4,10 @@
 //! one rename is both the create and the delete, and whatever a crash leaves in `scratch` is waste.
 
 mod claim;
-mod copies;
+mod devices;
 mod sharing;
 mod spare;
+mod views;
 
 use std::{
     fs::{self, File},
@@ -23,12 +24,12 @@ use sharing::Sharing;
 use spare::SpareRecord;
 
 use super::{
-    COPY_UNDER_WAY, Condition, Damage, Footprint, Hold, Host, OpenError, Pause, Pool, PoolError, PoolSpec, Prepare,
-    Space, Still, record,
+    COPY_UNDER_WAY, Condition, Damage, Disks, Footprint, Hold, Host, OpenError, PoolError, PoolSpec, Prepare, Records,
+    Space, record,
 };
 use crate::{
-    linux::{Device, Doing, SysError, durable, extents, filesystem::UndoFiles, image::Image},
-    volume::{Bytes, Location, Owner, PoolTag, Provisioning, SectorSize, Volume, VolumeId},
+    linux::{Device, Doing, SysError, durable, extents, image::Image},
+    volume::{Bytes, Location, Owner, PoolTag, SectorSize, Volume, VolumeId},
 };
 
 const VOLUMES: &str = "volumes";
@@ -38,9 +39,6 @@ const DATA: &str = "data.img";
 const RECORD: &str = "record.json";
 /// An empty file beside data that has shared blocks at some time.
 const SHARED: &str = "shared";
-
-/// Gives a new, empty file its first content.
-type Seed<'a> = &'a dyn Fn(&File, &mut Volume) -> Result<(), SysError>;
 
 pub struct DirPool {
     root: PathBuf,
@@ -97,20 +95,31 @@ impl DirPool {
         &self,
         volume: &mut Volume,
         hold: &Hold,
-        seed: Seed,
+        reflinked: Option<&Image>,
         prepare: Option<Prepare>,
     ) -> Result<(), PoolError> {
-        self.build(volume, hold, seed, prepare).inspect_err(|_| self.discard_scratch(volume.id))?;
+        self.build(volume, hold, reflinked, prepare).inspect_err(|_| self.discard_scratch(volume.id))?;
         Ok(durable::sync(&self.root.join(VOLUMES)).inspect_err(|_| drop(self.remove(volume.id)))?)
     }
 
-    fn build(&self, volume: &mut Volume, hold: &Hold, seed: Seed, prepare: Option<Prepare>) -> Result<(), PoolError> {
+    fn build(
+        &self,
+        volume: &mut Volume,
+        hold: &Hold,
+        reflinked: Option<&Image>,
+        prepare: Option<Prepare>,
+    ) -> Result<(), PoolError> {
         let dir = self.dir(SCRATCH, volume.id);
         let (data_path, record_path) = (dir.join(DATA), dir.join(RECORD));
         fs::create_dir(&dir).at("create", &dir).map_err(classify)?;
-        let data = durable::private_file(&data_path).map_err(classify)?;
+        let data = match reflinked {
+            Some(image) => {
+                durable::private_file(&dir.join(SHARED)).and(image.link(&data_path)).map(|()| image.file.clone())
+            }
+            None => durable::private_file(&data_path).map(Arc::new),
+        };
+        let data = data.map_err(classify)?;
         extents::overwrite_in_place(&data).at("prepare", &data_path)?;
-        seed(&data, volume).map_err(classify)?;
         let write_record = |volume: &Volume| {
             let mut record = durable::private_file(&record_path)?;
             spare::write(&mut record, &record_path, &encode(volume)?).map(|()| record)
@@ -151,12 +160,20 @@ fn beside<'scope, T: Send + 'scope>(
 
 fn encode(volume: &Volume) -> Result<Vec<u8>, SysError> {
     let is_unusual = volume.needs.sector_size.is_some_and(|size| size != SectorSize::OF_LOOPS);
-    record::encode_requiring(volume, is_unusual.then_some(record::SECTOR_SIZE).into_iter().collect())
+    record::encode_volume(volume, is_unusual.then_some(record::SECTOR_SIZE))
 }
 
 fn ids_in(dir: &Path) -> Result<Vec<VolumeId>, SysError> {
     let entries = fs::read_dir(dir).and_then(Iterator::collect::<Result<Vec<_>, _>>).at("list", dir)?;
     Ok(entries.iter().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
+}
+
+/// XFS frees an unlinked file in the background, and until then its blocks look shared.
+fn remove_now(path: &Path) -> std::io::Result<()> {
+    let data = File::options().write(true).open(path)?;
+    // Gone for good first, since a crash must not leave a name for a part of it.
+    fs::remove_file(path)?;
+    if data.metadata()?.nlink() == 0 { data.set_len(0) } else { Ok(()) }
 }
 
 fn is_full(error: &SysError) -> bool {
@@ -187,7 +204,7 @@ fn extend(data: &File, path: &Path, volume: &Volume) -> Result<(), PoolError> {
     Ok(())
 }
 
-impl Pool for DirPool {
+impl Disks for DirPool {
     fn condition(&self) -> Condition {
         self.claim.condition(&self.root)
     }
@@ -247,6 +264,18 @@ impl Pool for DirPool {
         }
     }
 
+    fn footprint(&self, id: VolumeId) -> Result<Footprint, SysError> {
+        let path = self.file(id, DATA);
+        let meta = fs::metadata(&path).at("find the data at", &path)?;
+        Ok(Footprint {
+            length: Bytes(meta.len()),
+            allocated: Bytes(meta.blocks() * 512),
+            is_shared: self.sharing.includes(id),
+        })
+    }
+}
+
+impl Records for DirPool {
     fn ids(&self) -> Result<Vec<VolumeId>, SysError> {
         ids_in(&self.root.join(VOLUMES))
     }
@@ -281,41 +310,8 @@ impl Pool for DirPool {
         durable::replace(&self.dir(MOVED, id), &record::encode(to)?)
     }
 
-    fn footprint(&self, id: VolumeId) -> Result<Footprint, SysError> {
-        let path = self.file(id, DATA);
-        let meta = fs::metadata(&path).at("find the data at", &path)?;
-        Ok(Footprint {
-            length: Bytes(meta.len()),
-            allocated: Bytes(meta.blocks() * 512),
-            is_shared: self.sharing.includes(id),
-        })
-    }
-
-    fn undo_files(&self, id: VolumeId) -> UndoFiles {
-        UndoFiles { growth: self.file(id, "growth.undo"), repair: self.file(id, "repair.undo") }
-    }
-
     fn create(&self, volume: &mut Volume, hold: &Hold, prepare: Option<Prepare>) -> Result<(), PoolError> {
-        self.create_from(volume, hold, &|_, _| Ok(()), prepare)
-    }
-
-    fn share(
-        &self,
-        source: &Volume,
-        copy: &mut Volume,
-        hold: &Hold,
-        pause: Pause,
-        prepare: Option<Prepare>,
-    ) -> Result<bool, PoolError> {
-        self.create_sharing(source, copy, hold, pause, prepare)
-    }
-
-    fn still(&self, source: &Volume, spare: Bytes, pause: Pause) -> Result<Option<Still<'_>>, SysError> {
-        self.hold_still(source, spare, pause)
-    }
-
-    fn open(&self, id: VolumeId, writable: bool) -> Result<Image, SysError> {
-        Image::open(&self.file(id, DATA), writable)
+        self.create_from(volume, hold, None, prepare)
     }
 
     fn provide(&self, volume: &Volume) -> Result<(), PoolError> {
@@ -333,45 +329,10 @@ impl Pool for DirPool {
         }
         durable::sync_parent(&dir)?;
         if self.sharing.includes(id) {
-            // XFS frees an unlinked file in the background, and until then its blocks look shared.
-            let data = File::options().write(true).open(self.dir(SCRATCH, id).join(DATA)).ok();
-            data.filter(|data| data.metadata().is_ok_and(|meta| meta.nlink() == 1))
-                .inspect(|data| drop(data.set_len(0)));
+            let _ = remove_now(&self.dir(SCRATCH, id).join(DATA));
             self.sharing.outdate();
         }
         self.discard_scratch(id);
         Ok(())
-    }
-
-    fn attach(&self, volume: &Volume, read_only: bool) -> Result<Device, SysError> {
-        let discards = read_only || volume.settings.provisioning == Provisioning::Thin;
-        let sector = volume.needs.sector_size.unwrap_or(SectorSize::OF_LOOPS);
-        self.host.stock.attach(&self.file(volume.id, DATA), &volume.id.to_string(), read_only, discards, sector)
-    }
-
-    fn adjust(&self, device: &Device, volume: &Volume) -> Result<(), SysError> {
-        if device.size()? < volume.size {
-            device.reread_size()?;
-        }
-        match volume.settings.provisioning {
-            _ if device.read_only => {}
-            Provisioning::Thick => device.forbid_discard()?,
-            Provisioning::Thin => device.try_allow_discard(),
-        }
-        Ok(())
-    }
-
-    fn detach(&self, _: VolumeId, device: &Device) -> Result<bool, SysError> {
-        self.host.stock.detach(device)
-    }
-
-    fn write_mark(&self, id: VolumeId) -> Result<u64, SysError> {
-        let path = self.file(id, DATA);
-        let meta = fs::metadata(&path).at("inspect", &path)?;
-        Ok((meta.mtime() << 30 | meta.mtime_nsec()).cast_unsigned())
-    }
-
-    fn devices(&self, id: VolumeId) -> Result<Vec<Device>, SysError> {
-        Device::loops(&id.to_string(), Some(&self.file(id, DATA)))
     }
 }

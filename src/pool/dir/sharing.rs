@@ -5,7 +5,7 @@
 //! and the free space alike, so an old measurement errs only on the safe side.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     fs::File,
     path::{Path, PathBuf},
     sync::{Arc, Weak},
@@ -17,7 +17,7 @@ use rangemap::RangeSet;
 
 use crate::{
     linux::{DeviceNumber, Doing, MountTable, SysError, extents},
-    volume::{Bytes, IdType, VolumeId},
+    volume::{Bytes, IdType, Version, VolumeId},
 };
 
 const SHORTEST_LIFE: Duration = Duration::from_secs(30);
@@ -49,7 +49,7 @@ impl Debts {
         all.iter()
             .filter_map(Weak::upgrade)
             .filter(is_beside)
-            .map(|it| it.state.lock().debt)
+            .map(|it| it.views.lock().values().copied().fold(it.state.lock().debt, Bytes::plus))
             .fold(Bytes(0), Bytes::plus)
     }
 }
@@ -62,6 +62,8 @@ pub struct Sharing {
     /// Read-locked while blocks are shared with a file that a measurement would not find.
     unseen: RwLock<()>,
     state: Mutex<State>,
+    /// What each view owes for as long as it lasts.
+    pub views: Mutex<HashMap<Version, Bytes>>,
 }
 
 #[derive(Default)]
@@ -76,7 +78,8 @@ struct State {
 
 impl Sharing {
     pub fn is_stale(&self) -> bool {
-        self.state.lock().is_stale
+        let is_stale = self.state.lock().is_stale;
+        is_stale || !self.views.lock().is_empty()
     }
 
     pub fn includes(&self, id: VolumeId) -> bool {
@@ -88,17 +91,23 @@ impl Sharing {
         self.unseen.read()
     }
 
-    /// As `begin`, and owes `amount` from then on. `None` if that is more than `spare`.
-    pub fn borrow(
+    /// Has `enter` note a debt of `amount`, unless that is more than `spare`.
+    pub fn borrow<T>(
         &self,
         amount: Bytes,
         spare: impl FnOnce() -> Result<Bytes, SysError>,
-    ) -> Result<Option<RwLockReadGuard<'_, ()>>, SysError> {
+        enter: impl FnOnce() -> T,
+    ) -> Result<Option<T>, SysError> {
         let _turn = self.borrowing.lock();
-        Ok((spare()? >= amount).then(|| self.begin()).inspect(|_| {
-            self.add([], amount);
-            self.outdate();
-        }))
+        Ok((spare()? >= amount).then(enter))
+    }
+
+    /// As `begin`, and owes `amount` until the next measurement.
+    pub fn begin_owing(&self, amount: Bytes) -> RwLockReadGuard<'_, ()> {
+        let unseen = self.begin();
+        self.add([], amount);
+        self.outdate();
+        unseen
     }
 
     pub fn add(&self, sharers: impl IntoIterator<Item = VolumeId>, shared: Bytes) {
@@ -149,12 +158,13 @@ mod tests {
         let (debts, dir) = (Debts::default(), tempfile::tempdir().unwrap());
         let sharing = debts.open(dir.path()).unwrap();
         let spare = || Ok(Bytes(100).minus(debts.on_filesystem_of(&sharing)));
+        let borrow = || sharing.borrow(Bytes(60), spare, || sharing.begin_owing(Bytes(60))).unwrap();
         let measure = || sharing.measure(true, |_| PathBuf::new()).unwrap();
-        let copy = sharing.borrow(Bytes(60), spare).unwrap().unwrap();
+        let copy = borrow().unwrap();
         measure();
-        assert!(sharing.is_stale() && sharing.borrow(Bytes(60), spare).unwrap().is_none());
+        assert!(sharing.is_stale() && borrow().is_none());
         drop(copy);
         measure();
-        assert!(!sharing.is_stale() && sharing.borrow(Bytes(60), spare).unwrap().is_some());
+        assert!(!sharing.is_stale() && borrow().is_some());
     }
 }

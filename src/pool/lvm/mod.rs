@@ -3,19 +3,20 @@
 //! A volume is the logical volume named by its id, and its record is in that volume's tags.
 
 mod cleaner;
-mod copies;
+mod devices;
 mod disks;
 mod group;
 mod layout;
 mod plan;
 mod tags;
 mod thin;
+mod views;
 
 use std::{
     fs::File,
     io,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, Weak},
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
@@ -25,15 +26,13 @@ use layout::LogicalVolume;
 use parking_lot::Mutex;
 
 use super::{
-    COPY_UNDER_WAY, Condition, Damage, Footprint, Hold, Host, OpenError, Pause, Pool, PoolError, PoolSpec, Prepare,
-    Space, Still,
+    COPY_UNDER_WAY, Condition, Damage, Devices, Disks, Footprint, Hold, Host, OpenError, PoolError, PoolSpec, Prepare,
+    Records, Space, Tools, Views,
     marker::{self, Marker},
     spec::GroupSpec,
 };
 use crate::{
-    linux::{
-        self, Device, Doing, SysError, durable, filesystem::UndoFiles, image::Image, lvm_shell::LOCK_DIR, mapper, wipe,
-    },
+    linux::{self, Doing, SysError, durable, lvm_shell::LOCK_DIR, wipe},
     volume::{Bytes, Generation, Location, Owner, PoolTag, Provisioning, SectorSize, Volume, VolumeId},
 };
 
@@ -44,6 +43,21 @@ const WIPE_WAIT: Duration = Duration::from_secs(3);
 
 const MISSING_DISK: &str = "one of its disks is missing";
 
+pub const TOOLS: [Tools; 2] = [
+    Tools {
+        subject: "lvm tools",
+        programs: &["lvm", "dmsetup", "thin_check", "wipefs"],
+        packages: "lvm2, thin-provisioning-tools and util-linux",
+        is_required: true,
+    },
+    Tools {
+        subject: "block map tools",
+        programs: &["thin_dump", "thin_delta", "dumpe2fs", "xfs_db", "xfs_logprint", "btrfs"],
+        packages: "thin-provisioning-tools, e2fsprogs, xfsprogs and btrfs-progs, so that copies skip unused space",
+        is_required: false,
+    },
+];
+
 pub struct LvmPool {
     group: Arc<Group>,
     marker: Marker,
@@ -53,6 +67,8 @@ pub struct LvmPool {
     mapping: Mutex<()>,
     /// Held while the disks are probed.
     probed: Mutex<Vec<PathBuf>>,
+    /// The volumes that copies have open.
+    opened: Mutex<Vec<(VolumeId, Weak<File>)>>,
     _lock: File,
 }
 
@@ -84,7 +100,10 @@ impl LvmPool {
             ))
         })?;
         turn.accept()?;
-        let mut scratch = layout.volumes.iter().filter(|(_, volume)| volume.has_tag(tags::SCRATCH));
+        let mut scratch = layout
+            .volumes
+            .iter()
+            .filter(|(name, volume)| volume.has_tag(tags::SCRATCH) && views::parse(name).is_none());
         // None of this keeps the sound volumes from being served.
         let tidied = [
             turn.flush(),
@@ -102,8 +121,8 @@ impl LvmPool {
         drop(turn);
 
         let step = layout.extent.round_up(Bytes::FINEST_STEP);
-        let (workers, mapping, probed) = Default::default();
-        let mut pool = Self { group: group.clone(), marker, step, workers, mapping, probed, _lock: lock };
+        let (workers, mapping, probed, opened) = Default::default();
+        let mut pool = Self { group: group.clone(), marker, step, workers, mapping, probed, opened, _lock: lock };
         for work in [cleaner::run, disks::watch] {
             let group = group.clone();
             pool.workers.push(
@@ -160,7 +179,7 @@ impl LvmPool {
 
     /// A volume that one command cannot finish is scratch until its record replaces that tag.
     fn build(&self, volume: &mut Volume, hold: &Hold, prepare: Option<Prepare>) -> Result<(), PoolError> {
-        let (name, record, scratch) = (volume.id.to_string(), tags::encode(volume)?, [tags::SCRATCH.to_owned()]);
+        let (name, record, scratch) = (volume.id.to_string(), tags::encode_volume(volume)?, [tags::SCRATCH.to_owned()]);
         let is_thick = volume.settings.provisioning == Provisioning::Thick;
         let mut turn = self.turn_with(if is_thick { volume.size } else { Bytes(0) })?;
         if is_thick {
@@ -198,11 +217,16 @@ impl LvmPool {
             durable::sync(&path)?;
             turn = self.group.blind_turn();
         }
-        Ok(turn.set_tags(&name, &tags::encode(volume)?)?)
+        Ok(turn.set_tags(&name, &tags::encode_volume(volume)?)?)
     }
 
-    fn discard(&self, id: VolumeId) {
-        if let Err(error) = self.group.turn().and_then(|mut turn| turn.remove_and_tend(&id.to_string())) {
+    fn remove_files(&self, id: VolumeId) -> Result<(), SysError> {
+        let digests = self.digest_file(id);
+        self.undo_files(id).remove().and(durable::remove(&durable::draft_of(&digests))).and(durable::remove(&digests))
+    }
+
+    fn discard(&self, name: &str) {
+        if let Err(error) = self.group.turn().and_then(|mut turn| turn.remove_and_tend(name)) {
             tracing::warn!(%error, "the space stays taken until the pool is next opened");
         }
     }
@@ -216,7 +240,7 @@ impl Drop for LvmPool {
     }
 }
 
-impl Pool for LvmPool {
+impl Disks for LvmPool {
     fn condition(&self) -> Condition {
         let state = self.group.state.lock();
         // Disks that hang count as missing, and must not close the pool while a probe still holds it.
@@ -279,12 +303,23 @@ impl Pool for LvmPool {
             missing_disks: layout.missing_disks(),
             shared_is_exposed: false,
             passing_shortage: match layout.missing_disks() {
-                0 => layout.volumes.keys().any(|name| name.starts_with(copies::STILL)).then_some(COPY_UNDER_WAY),
+                0 => layout.volumes.keys().any(|name| name.starts_with(views::PREFIX)).then_some(COPY_UNDER_WAY),
                 _ => Some(MISSING_DISK),
             },
         })
     }
 
+    fn footprint(&self, id: VolumeId) -> Result<Footprint, SysError> {
+        let stored = self.whole(id)?;
+        Ok(Footprint {
+            length: stored.size,
+            allocated: if stored.pool.is_empty() { stored.size } else { stored.used },
+            is_shared: false,
+        })
+    }
+}
+
+impl Records for LvmPool {
     fn ids(&self) -> Result<Vec<VolumeId>, SysError> {
         let state = self.group.state.lock();
         let finished = state.layout.volumes.iter().filter(|(_, volume)| !volume.has_tag(tags::SCRATCH));
@@ -298,7 +333,7 @@ impl Pool for LvmPool {
     }
 
     fn save(&self, id: VolumeId, volume: &Volume) -> Result<(), SysError> {
-        self.group.turn()?.set_tags(&id.to_string(), &tags::encode(volume)?)
+        self.group.turn()?.set_tags(&id.to_string(), &tags::encode_volume(volume)?)
     }
 
     fn rename(&self, from: VolumeId, to: VolumeId) -> Result<(), SysError> {
@@ -310,7 +345,7 @@ impl Pool for LvmPool {
         }
         let renamed = self.group.turn()?.change(&format!("lvrename {} {from} {to}", self.group.spec.name));
         renamed.or_else(|error| self.group.volume(&to.to_string()).map(drop).ok_or(error))?;
-        old.remove().or(Ok(()))
+        self.remove_files(from).or(Ok(()))
     }
 
     fn forwarding(&self, id: VolumeId) -> Result<Option<Owner>, Damage> {
@@ -340,52 +375,8 @@ impl Pool for LvmPool {
         if flags.is_empty() { Ok(()) } else { turn.change(&format!("vgchange{flags} {}", self.group.spec.name)) }
     }
 
-    fn footprint(&self, id: VolumeId) -> Result<Footprint, SysError> {
-        let stored = self.whole(id)?;
-        Ok(Footprint {
-            length: stored.size,
-            allocated: if stored.pool.is_empty() { stored.size } else { stored.used },
-            is_shared: false,
-        })
-    }
-
-    fn undo_files(&self, id: VolumeId) -> UndoFiles {
-        let [growth, repair] = ["undo", "repair.undo"].map(|ending| self.group.dir.join(format!("{id}.{ending}")));
-        UndoFiles { growth, repair }
-    }
-
     fn create(&self, volume: &mut Volume, hold: &Hold, prepare: Option<Prepare>) -> Result<(), PoolError> {
-        self.build(volume, hold, prepare).inspect_err(|_| self.discard(volume.id))
-    }
-
-    fn share(
-        &self,
-        source: &Volume,
-        copy: &mut Volume,
-        _: &Hold,
-        pause: Pause,
-        prepare: Option<Prepare>,
-    ) -> Result<bool, PoolError> {
-        if [source, &*copy].iter().any(|volume| volume.settings.provisioning == Provisioning::Thick) {
-            return Ok(false);
-        }
-        self.build_sharing(source, copy, pause, prepare).inspect_err(|_| self.discard(copy.id)).map(|()| true)
-    }
-
-    fn still(&self, source: &Volume, spare: Bytes, pause: Pause) -> Result<Option<Still<'_>>, SysError> {
-        self.hold_still(source, spare, pause)
-    }
-
-    /// It stays active: deactivating could pull the device from under a stage.
-    fn open(&self, id: VolumeId, writable: bool) -> Result<Image, SysError> {
-        self.whole(id)?;
-        Image::open(&self.group.blind_turn().activate(&id.to_string())?.path(), writable)
-    }
-
-    fn open_at_rest(&self, volume: &Volume) -> Result<Image, SysError> {
-        self.whole(volume.id)?;
-        let device = self.group.blind_turn().activate(&volume.id.to_string())?;
-        self.mapped(volume, &device)
+        self.build(volume, hold, prepare).inspect_err(|_| self.discard(&volume.id.to_string()))
     }
 
     fn provide(&self, volume: &Volume) -> Result<(), PoolError> {
@@ -415,48 +406,6 @@ impl Pool for LvmPool {
         if self.group.volume(&name).is_some() {
             self.whole(id)?;
         }
-        turn.remove_and_tend(&name).and_then(|()| self.undo_files(id).remove())
-    }
-
-    fn attach(&self, volume: &Volume, read_only: bool) -> Result<Device, SysError> {
-        let name = volume.id.to_string();
-        self.whole(volume.id)?;
-        self.group.blind_turn().set_active(&name, true)?;
-        let base = self.group.active_device(&name)?;
-        if !read_only {
-            return Ok(base);
-        }
-        mapper::add_view(&name, &base)?;
-        let view = self.devices(volume.id)?.into_iter().find(|device| device.read_only);
-        view.ok_or(io::ErrorKind::NotFound).doing(|| "find the read-only device".into())
-    }
-
-    fn adjust(&self, device: &Device, volume: &Volume) -> Result<(), SysError> {
-        let name = volume.id.to_string();
-        match device.size()? < volume.size {
-            false => Ok(()),
-            true if device.read_only => mapper::resize_view(&name, &self.group.active_device(&name)?),
-            // A crash came between LVM's commit and its reload of the table.
-            true => self.group.blind_turn().reload(&name),
-        }
-    }
-
-    fn detach(&self, id: VolumeId, device: &Device) -> Result<bool, SysError> {
-        let name = id.to_string();
-        let outcome =
-            if device.read_only { mapper::remove(device) } else { self.group.blind_turn().set_active(&name, false) };
-        // LVM does nothing while it cannot read the disks.
-        let outcome =
-            outcome.or_else(|error| if self.group.is_readable() { Err(error) } else { mapper::remove(device) });
-        Ok(outcome.inspect_err(|error| tracing::warn!(%error, "the device stays")).is_ok())
-    }
-
-    /// The counters start afresh when it is activated, so one that is not active has counted nothing.
-    fn write_mark(&self, id: VolumeId) -> Result<u64, SysError> {
-        self.devices(id)?.iter().filter(|device| !device.read_only).map(Device::changes).sum()
-    }
-
-    fn devices(&self, id: VolumeId) -> Result<Vec<Device>, SysError> {
-        mapper::find(Some(&self.group.spec.name), &id.to_string())
+        turn.remove_and_tend(&name).and_then(|()| self.remove_files(id))
     }
 }

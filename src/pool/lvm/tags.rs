@@ -8,14 +8,14 @@ use serde::{Serialize, de::DeserializeOwned};
 use crate::{
     linux::SysError,
     pool::{Damage, record},
-    volume::VolumeId,
+    volume::{Volume, VolumeId},
 };
 
 const PREFIX: &str = "berth.record.";
 /// A tag has at most 1024 characters, and these make 1000.
 const BYTES_PER_TAG: usize = 750;
 
-/// On a logical volume that is of no use after a restart: half made, or being wiped.
+/// On a logical volume that is no volume: half made, being wiped, or a view.
 pub const SCRATCH: &str = "berth.scratch";
 /// On the thin pool.
 pub const THIN_POOL: &str = "berth.thin";
@@ -28,9 +28,16 @@ pub fn forwarding_prefix(id: VolumeId) -> String {
 }
 
 pub fn encode(record: &impl Serialize) -> Result<Vec<String>, SysError> {
-    let bytes = record::encode(record)?;
+    record::encode(record).map(cut_up)
+}
+
+pub fn encode_volume(volume: &Volume) -> Result<Vec<String>, SysError> {
+    record::encode_volume(volume, None).map(cut_up)
+}
+
+fn cut_up(bytes: Vec<u8>) -> Vec<String> {
     let pieces = bytes.chunks(BYTES_PER_TAG).enumerate();
-    Ok(pieces.map(|(index, piece)| format!("{PREFIX}{index}={}", BASE64_STANDARD.encode(piece))).collect())
+    pieces.map(|(index, piece)| format!("{PREFIX}{index}={}", BASE64_STANDARD.encode(piece))).collect()
 }
 
 pub fn decode<T: DeserializeOwned>(tags: &[String]) -> Result<Option<T>, Damage> {

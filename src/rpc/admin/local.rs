@@ -41,7 +41,7 @@ impl Admin for Local {
     async fn undelete(&self, call: Request<berth::UndeleteRequest>) -> Reply<berth::Volume> {
         let work = async {
             let (id, name) = request::undelete(call.get_ref())?;
-            Ok(reply::record(&*self.node.exclusively(id, move |node| node.undelete(id, name)).await?))
+            Ok(reply::record(&*self.node.exclusively(id, move |lock| lock.stored(id)?.undelete(name)).await?))
         };
         self.calls.change("Admin.Undelete", &call.get_ref().id, work).await
     }
@@ -49,7 +49,7 @@ impl Admin for Local {
     async fn purge(&self, call: Request<berth::GetVolumeRequest>) -> Reply<berth::Done> {
         let work = async {
             let id = request::id_of(IdType::Trash, &call.get_ref().volume)?;
-            self.node.exclusively(id, move |node| node.delete(id)).await?;
+            self.node.exclusively(id, move |lock| lock.delete(id)).await?;
             Ok(berth::Done {})
         };
         self.calls.change("Admin.Purge", &call.get_ref().volume, work).await
@@ -58,7 +58,7 @@ impl Admin for Local {
     async fn check_volume(&self, call: Request<berth::GetVolumeRequest>) -> Reply<berth::FilesystemReport> {
         let work = async {
             let id = request::id(&call.get_ref().volume)?;
-            Ok(reply::filesystem(self.node.exclusively(id, move |node| node.check_filesystem(id)).await?))
+            Ok(reply::filesystem(self.node.exclusively(id, move |lock| lock.ready(id)?.check_filesystem()).await?))
         };
         self.calls.change("Admin.CheckVolume", &call.get_ref().volume, work).await
     }
@@ -66,9 +66,7 @@ impl Admin for Local {
     async fn repair_volume(&self, call: Request<berth::RepairRequest>) -> Reply<berth::FilesystemReport> {
         let work = async {
             let (id, with_snapshot) = (request::id(&call.get_ref().volume)?, !call.get_ref().without_snapshot);
-            Ok(reply::filesystem(
-                self.node.exclusively(id, move |node| node.repair_filesystem(id, with_snapshot)).await?,
-            ))
+            Ok(reply::filesystem(self.node.repair_filesystem(id, with_snapshot).await?))
         };
         self.calls.change("Admin.RepairVolume", &call.get_ref().volume, work).await
     }

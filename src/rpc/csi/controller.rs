@@ -27,7 +27,7 @@ impl Controller for Local {
         let volume_id = &call.get_ref().volume_id;
         let work = async {
             if let Some(id) = request::possible_id(volume_id)? {
-                self.node.exclusively(id, move |node| node.delete(id)).await?;
+                self.node.exclusively(id, move |lock| lock.delete(id)).await?;
             }
             Ok(csi::DeleteVolumeResponse {})
         };
@@ -40,7 +40,7 @@ impl Controller for Local {
     ) -> Reply<csi::ControllerModifyVolumeResponse> {
         let work = async {
             let (id, change) = request::modify(call.get_ref())?;
-            self.node.exclusively(id, move |node| node.modify(id, &change)).await?;
+            self.node.exclusively(id, move |lock| lock.ready(id)?.modify(&change)).await?;
             Ok(csi::ControllerModifyVolumeResponse {})
         };
         self.calls.change("ControllerModifyVolume", &call.get_ref().volume_id, work).await
@@ -52,7 +52,10 @@ impl Controller for Local {
     ) -> Reply<csi::ControllerExpandVolumeResponse> {
         let work = async {
             let (id, range) = request::expand(call.get_ref())?;
-            let volume = self.node.exclusively(id, move |node| node.expand(id, range)).await?;
+            let volume = self
+                .node
+                .exclusively(id, move |lock| lock.ready(id).and_then(|mut it| it.expand(range).map(|()| it.record())))
+                .await?;
             let node_expansion_required = volume.kind != AccessType::Block;
             Ok(csi::ControllerExpandVolumeResponse { capacity_bytes: volume.size.signed(), node_expansion_required })
         };
@@ -81,7 +84,7 @@ impl Controller for Local {
         let work = async {
             let (name, source) = request::snapshot(call.get_ref())?;
             let cluster = call.get_ref().parameters.get(CLUSTER_KEY).cloned();
-            let taken = self.node.create_snapshot(name, source, cluster).await?;
+            let taken = self.node.create_snapshot(name, source, |snapshot| snapshot.cluster = cluster).await?;
             Ok(csi::CreateSnapshotResponse { snapshot: Some(reply::snapshot(reply::record(&taken))) })
         };
         self.calls.change("CreateSnapshot", &call.get_ref().name, work).await
@@ -91,7 +94,7 @@ impl Controller for Local {
         let snapshot_id = &call.get_ref().snapshot_id;
         let work = async {
             if let Some(id) = request::possible_snapshot_id(snapshot_id)? {
-                self.node.exclusively(id, move |node| node.delete(id)).await?;
+                self.node.exclusively(id, move |lock| lock.delete(id)).await?;
             }
             Ok(csi::DeleteSnapshotResponse {})
         };

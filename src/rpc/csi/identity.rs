@@ -47,6 +47,8 @@ impl identity_server::Identity for Identity {
         let all = [
             service(service::Type::ControllerService),
             service(service::Type::VolumeAccessibilityConstraints),
+            service(service::Type::GroupControllerService),
+            service(service::Type::SnapshotMetadataService),
             Type::VolumeExpansion(VolumeExpansion { r#type: volume_expansion::Type::Online.into() }),
         ];
         let capabilities = all.map(|kind| csi::PluginCapability { r#type: Some(kind) }).into();

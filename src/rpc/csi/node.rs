@@ -30,7 +30,7 @@ impl Node for Local {
             let id = request::id(&asked.volume_id)?;
             let stage = |consent| {
                 let (staging, capability) = (staging.clone(), capability.clone());
-                self.node.exclusively(id, move |node| node.stage(id, &staging, &capability, consent))
+                self.node.exclusively(id, move |lock| lock.ready(id)?.stage(&staging, &capability, consent))
             };
             if let Err(refusal) = stage(None).await {
                 stage(Some(self.consents.ask_after(id, refusal).await?)).await?;
@@ -70,7 +70,9 @@ impl Node for Local {
                 "" => Err(RequestError::NoStagingPath),
                 path => request::mount_point("staging_target_path", path),
             }?;
-            self.node.exclusively(id, move |node| node.publish(id, &staging, &target, &capability, read_only)).await?;
+            self.node
+                .exclusively(id, move |lock| lock.ready(id)?.publish(&staging, &target, &capability, read_only))
+                .await?;
             Ok(csi::NodePublishVolumeResponse {})
         };
         self.calls.change("NodePublishVolume", &asked.volume_id, work).await
@@ -100,7 +102,7 @@ impl Node for Local {
         let work = async {
             let range = request::range(asked.capacity_range.as_ref())?;
             let (id, path) = request::mounted_volume(&asked.volume_id, &asked.volume_path)?;
-            let size = self.node.exclusively(id, move |node| node.expand_mounted(id, &path, range)).await?;
+            let size = self.node.exclusively(id, move |lock| lock.ready(id)?.expand_mounted(&path, range)).await?;
             Ok(csi::NodeExpandVolumeResponse { capacity_bytes: size.signed() })
         };
         self.calls.change("NodeExpandVolume", &asked.volume_id, work).await

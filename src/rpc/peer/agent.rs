@@ -17,7 +17,7 @@ use crate::rpc::{
 };
 use crate::{
     cluster::NameHolds,
-    node::{NodeError, Remote},
+    node::{NodeError, Remote, RemoteView},
     proto::berth::{self, agent_server::Agent, hold_name_response::Attempt, transfer_server::Transfer},
     rpc::Transfers,
     volume::{Location, Version, VolumeName},
@@ -34,10 +34,9 @@ pub struct AgentService {
 }
 
 impl AgentService {
-    pub fn remote(&self, ticket: Option<berth::Ticket>) -> Result<Remote, RequestError> {
-        let Some(ticket) = ticket else { return Ok(Remote::Unasked) };
+    pub fn remote(&self, ticket: berth::Ticket) -> Result<RemoteView, RequestError> {
         let (address, shape, version) = request::ticket(&ticket)?;
-        Ok(Remote::Offered(shape, version, self.transfers.feed(address, ticket.secret)))
+        Ok(self.transfers.view(address, ticket.secret, shape, version))
     }
 
     /// A stream that `feed` fills until it returns, the caller hangs up, or the server stops.
@@ -51,7 +50,7 @@ impl AgentService {
         tokio::spawn(async move {
             tokio::select! {
                 fed = feeding => if let Err(error) = fed {
-                    let _ = sender.send(Err(Refusal::from(error).into())).await;
+                    let _ = sender.send(Err(Refusal::from(error).about(None))).await;
                 },
                 () = sender.closed() => {}
                 () = stop.cancelled() => {}
@@ -104,18 +103,17 @@ impl Agent for AgentService {
 
     async fn offer(&self, call: Request<berth::OfferRequest>) -> Reply<berth::Ticket> {
         let work = async {
-            let ((source, borrower), resuming) =
-                (request::offer(call.get_ref())?, call.get_ref().resuming.map(Version));
-            let loan = self.local.node.exclusively(source, move |node| node.lend(source, &borrower, resuming)).await?;
-            Ok(reply::ticket(loan, self.transfers.issue(loan).map_err(NodeError::from)?))
+            let ((source, clone), resuming) = (request::offer(call.get_ref())?, call.get_ref().resuming.map(Version));
+            let offer = self.local.node.offer(source, &clone, resuming).await?;
+            Ok(reply::ticket(offer, self.transfers.issue(offer).map_err(NodeError::from)?))
         };
         self.local.calls.change("Agent.Offer", &call.get_ref().source, work).await
     }
 
     async fn withdraw(&self, call: Request<berth::OfferRequest>) -> Reply<berth::Done> {
         let work = async {
-            let (source, borrower) = request::offer(call.get_ref())?;
-            self.local.node.exclusively(source, move |node| node.take_back(source, &borrower)).await?;
+            let (source, clone) = request::offer(call.get_ref())?;
+            self.local.node.withdraw(source, &clone).await?;
             Ok(berth::Done {})
         };
         self.local.calls.read("Agent.Withdraw", &call.get_ref().source, work).await
@@ -125,11 +123,12 @@ impl Agent for AgentService {
         let berth::ImportRequest { request: asked, ticket } = call.into_inner();
         let asked = asked.unwrap_or_default();
         let work = async {
-            match self.local.node.create(request::create(&asked)?, self.remote(ticket)?).await {
-                Err(NodeError::NeedsFeed(half)) => Ok(berth::ImportResponse {
+            let remote = ticket.map(|ticket| self.remote(ticket)).transpose()?.map_or(Remote::Unasked, Remote::Offered);
+            match self.local.node.create(request::create(&asked)?, remote).await {
+                Err(NodeError::NeedsTicket(half)) => Ok(berth::ImportResponse {
                     volume: None,
                     half_made: half.map(|(id, _)| id.into()).unwrap_or_default(),
-                    resuming: half.and_then(|(_, filling)| filling.version).map(|version| version.0),
+                    resuming: half.and_then(|(_, progress)| progress.version).map(|version| version.0),
                 }),
                 other => Ok(berth::ImportResponse {
                     volume: Some(reply::volume(reply::record(&*other?))),
@@ -146,10 +145,10 @@ impl Transfer for AgentService {
     type ReadStream = ReceiverStream<Result<berth::Chunk, Status>>;
 
     async fn read(&self, call: Request<berth::ReadRequest>) -> Reply<Self::ReadStream> {
-        let berth::ReadRequest { secret, start, end } = call.into_inner();
+        let berth::ReadRequest { secret, start, end, base } = call.into_inner();
         let work = async {
-            let (loan, node) = (self.transfers.redeem(&secret).ok_or(RequestError::Ticket)?, self.local.node.clone());
-            Ok(self.stream(|sender| self.transfers.clone().send(node, loan, start..end, sender)))
+            let (offer, node) = (self.transfers.redeem(&secret).ok_or(RequestError::Ticket)?, self.local.node.clone());
+            Ok(self.stream(|sender| self.transfers.clone().send(node, offer, start..end, base.map(Version), sender)))
         };
         self.local.calls.change("Transfer.Read", "", work).await
     }

@@ -1,7 +1,5 @@
 //! The services by which a node gives up a volume: to another node, or to the sweeper.
 
-use std::sync::Arc;
-
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Status, Streaming};
 
@@ -12,7 +10,7 @@ use crate::rpc::{
     request::{self, RequestError},
 };
 use crate::{
-    node::{Holding, Node, NodeError, Reclaim},
+    node::{Holding, NameLock, NodeError, Reclaim},
     pool::{decode_record, encode_record},
     proto::berth::{self, custodian_server::Custodian, sweeper_server::Sweeper},
     volume::{Generation, IdType, Location, Owner, Tombstone, Version, Volume, VolumeId},
@@ -23,11 +21,11 @@ impl AgentService {
         &self,
         method: &'static str,
         order: berth::Order,
-        step: impl FnOnce(&Arc<Node>, VolumeId, Owner) -> Result<T, NodeError> + Send + 'static,
+        step: impl FnOnce(&NameLock, VolumeId, Owner) -> Result<T, NodeError> + Send + 'static,
     ) -> Reply<T> {
         let work = async {
-            let (id, title) = (request::id(&order.volume)?, order.title.ok_or(RequestError::Missing("title"))?);
-            Ok(self.local.node.exclusively(id, move |node| step(node, id, title.into())).await?)
+            let (id, owner) = (request::id(&order.volume)?, order.title.ok_or(RequestError::Missing("title"))?);
+            Ok(self.local.node.exclusively(id, move |lock| step(lock, id, owner.into())).await?)
         };
         self.local.calls.change(method, &order.volume, work).await
     }
@@ -56,7 +54,7 @@ impl Custodian for AgentService {
             let id = request::id(volume)?;
             Ok(match self.local.node.inspect("the record", Some(id), move |node| node.holding(id)).await? {
                 Holding::Nothing => berth::Holding::default(),
-                Holding::Gone(title) => berth::Holding { copy: None, gone: Some((&title).into()) },
+                Holding::Gone(owner) => berth::Holding { copy: None, gone: Some((&owner).into()) },
                 Holding::Copy(copy) => berth::Holding { copy: Some(reply::record(&copy)), gone: None },
             })
         };
@@ -65,10 +63,10 @@ impl Custodian for AgentService {
 
     async fn release(&self, call: Request<berth::Order>) -> Reply<berth::Handover> {
         let transfers = self.transfers.clone();
-        let step = move |node: &Arc<Node>, id, owner: Owner| {
-            let (loan, record) = node.release(id, owner.generation)?;
+        let step = move |lock: &NameLock, id, owner: Owner| {
+            let (offer, record) = lock.ready(id)?.release(owner.generation)?;
             Ok(berth::Handover {
-                ticket: Some(reply::ticket(loan, transfers.issue(loan)?)),
+                ticket: Some(reply::ticket(offer, transfers.issue(offer)?)),
                 record: encode_record(&*record)?,
             })
         };
@@ -80,12 +78,14 @@ impl Custodian for AgentService {
         let released = decode_record::<Volume>(&record).map_err(RequestError::from);
         let subject = released.as_ref().map(|volume| volume.id.to_string()).unwrap_or_default();
         let work = async {
-            let released = Some(released?).filter(|it| {
-                it.custody.is_some() && it.id.id_type() == IdType::Volume && it.id.is_in(it.pool.as_str())
-            });
+            let released = Some(released?)
+                .filter(|it| !it.is_pinned() && it.id.id_type() == IdType::Volume && it.id.is_in(it.pool.as_str()));
             self.local
                 .node
-                .adopt(released.ok_or(NodeError::Outdated("it is not one that moves"))?, self.remote(ticket)?)
+                .adopt(
+                    released.ok_or(NodeError::Outdated("it is not one that moves"))?,
+                    self.remote(ticket.ok_or(NodeError::NeedsTicket(None))?)?,
+                )
                 .await?;
             Ok(berth::Done {})
         };
@@ -97,7 +97,7 @@ impl Custodian for AgentService {
         let work = async {
             let (id, asked) = (request::id(&volume)?, request::create(&asked.unwrap_or_default())?);
             let replace =
-                move |node: &Arc<Node>| node.replace(id, Generation(generation), Location::of(&origin), &asked);
+                move |lock: &NameLock| lock.replace(id, Generation(generation), Location::of(&origin), &asked);
             self.local.node.exclusively(id, replace).await?;
             Ok(berth::Done {})
         };
@@ -106,20 +106,21 @@ impl Custodian for AgentService {
 
     async fn seal(&self, call: Request<berth::Order>) -> Reply<berth::Done> {
         let version = Version(call.get_ref().version);
-        self.obey("Custodian.Seal", call.into_inner(), move |node, id, to| node.seal(id, version, to).map(done)).await
+        self.obey("Custodian.Seal", call.into_inner(), move |lock, id, to| lock.stored(id)?.seal(version, to).map(done))
+            .await
     }
 
     async fn confirm(&self, call: Request<berth::Order>) -> Reply<berth::Done> {
-        self.obey("Custodian.Confirm", call.into_inner(), |node, id, owner| {
-            node.confirm(id, owner.generation).map(done)
+        self.obey("Custodian.Confirm", call.into_inner(), |lock, id, owner| {
+            lock.stored(id)?.confirm(owner.generation).map(done)
         })
         .await
     }
 
     async fn retire(&self, call: Request<berth::Order>) -> Reply<berth::Done> {
         let deleted = call.get_ref().deleted;
-        self.obey("Custodian.Retire", call.into_inner(), move |node, id, owner| {
-            node.retire(id, owner, deleted).map(done)
+        self.obey("Custodian.Retire", call.into_inner(), move |lock, id, owner| {
+            lock.retire(id, owner, deleted).map(done)
         })
         .await
     }
@@ -133,7 +134,7 @@ impl Sweeper for AgentService {
             let id: VolumeId = subject.parse().map_err(|_| RequestError::NoSuch(IdType::Volume, subject.clone()))?;
             let tombstone = if to_trash { Tombstone::Trash } else { Tombstone::Erase };
             let order = Reclaim { id, generation: Generation(generation), kind, cluster, tombstone };
-            let was_there = self.local.node.exclusively(id, move |node| node.reclaim(&order)).await?;
+            let was_there = self.local.node.exclusively(id, move |lock| lock.reclaim(&order)).await?;
             Ok(berth::ReclaimResponse { was_there })
         };
         self.local.calls.change("Sweeper.Reclaim", &subject, work).await

@@ -48,7 +48,7 @@ impl Survey {
 
 pub async fn send(node: Arc<Node>, sender: Sender<Inventory>) -> Result<(), NodeError> {
     let mut revisions = node.revisions();
-    let mut surveys: Vec<Survey> = std::iter::repeat_with(Survey::default).take(node.pool_count()).collect();
+    let mut surveys: Vec<Survey> = std::iter::repeat_with(Survey::default).take(node.pools.len()).collect();
     let (mut last_sent, mut last_thorough) = (None, Instant::now());
     loop {
         let thorough = last_thorough.elapsed() > HEALTH_INTERVAL;

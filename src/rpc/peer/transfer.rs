@@ -1,4 +1,4 @@
-//! Data on its way from one node to another: tickets, checksums and the bandwidth cap.
+//! Data on its way from one node to another: tickets, checksums, and the stream as a view and as a target.
 //!
 //! The controller gets a ticket from the source's node and hands it to the target's, which then
 //! reads by itself. Nodes share one certificate, so the ticket alone says what may be read.
@@ -21,27 +21,28 @@ use tokio::{
     sync::{Semaphore, mpsc},
     time::timeout,
 };
-use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status, Streaming};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::cluster::{self, Address, Credentials};
 use crate::{
-    linux::{self, SysError, image::Sink},
-    node::{Feed, Loan, Node, NodeError},
+    cluster::{self, Address, Credentials},
+    linux::{self, SysError},
+    node::{Bandwidth, Job, Node, NodeError, Offer, Piece, RemoteView, Sink, Target, View},
     proto::berth::{self, transfer_client::TransferClient},
+    volume::{Shape, Version},
 };
 
 /// In each direction. More wait their turn, which bounds the memory.
 const MOST_AT_ONCE: usize = 4;
 const TICKET_LIFE: Duration = Duration::from_secs(3600);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-const LONGEST_NAP: Duration = Duration::from_millis(50);
+/// How long a stream that waits keeps its job from noticing that it is to end.
+const LONGEST_SILENCE: Duration = Duration::from_millis(50);
 
 pub struct Transfers {
     credentials: Arc<Credentials>,
     /// By the secret's digest, so that looking one up tells nothing about the others.
-    tickets: Mutex<HashMap<[u8; 32], (Loan, Instant)>>,
+    tickets: Mutex<HashMap<[u8; 32], (Offer, Instant)>>,
     sending: Lane,
     receiving: Lane,
 }
@@ -49,9 +50,7 @@ pub struct Transfers {
 /// All transfers in one direction.
 struct Lane {
     slots: Semaphore,
-    bytes_per_second: Option<NonZeroU64>,
-    /// When all that has been let through is paid for.
-    free_at: Mutex<Instant>,
+    bandwidth: Option<Arc<Bandwidth>>,
     bytes: Counter,
     running: Gauge,
     failures: Counter,
@@ -64,21 +63,6 @@ impl Lane {
         self.running.dec();
         outcome
     }
-
-    fn pace(&self, bytes: usize, is_over: impl Fn() -> bool) {
-        self.bytes.inc_by(bytes as u64);
-        let Some(rate) = self.bytes_per_second else { return };
-        let due = {
-            let mut free_at = self.free_at.lock();
-            // Time spent on the disk counts, but a long rest earns no burst.
-            let earliest = Instant::now().checked_sub(LONGEST_NAP).unwrap_or(*free_at);
-            *free_at = earliest.max(*free_at) + Duration::from_secs_f64(bytes as f64 / rate.get() as f64);
-            *free_at
-        };
-        while let Some(left) = due.checked_duration_since(Instant::now()).filter(|_| !is_over()) {
-            std::thread::sleep(left.min(LONGEST_NAP));
-        }
-    }
 }
 
 /// Each checksum covers all chunks so far.
@@ -86,8 +70,9 @@ impl Lane {
 struct Chain(u64);
 
 impl Chain {
-    fn next(&mut self, offset: u64, data: &[u8]) -> u64 {
-        self.0 = xxh3_64_with_seed(data, self.0.wrapping_add(offset));
+    fn next(&mut self, chunk: &berth::Chunk) -> u64 {
+        self.0 =
+            xxh3_64_with_seed(&chunk.data, self.0.wrapping_add(chunk.offset).wrapping_add(chunk.zeros.rotate_left(32)));
         self.0
     }
 }
@@ -105,8 +90,7 @@ impl Transfers {
         let (bytes, running, failures): (Family<_, Counter>, Family<_, Gauge>, Family<_, Counter>) = Default::default();
         let lane = |direction: &'static str| Lane {
             slots: Semaphore::new(MOST_AT_ONCE),
-            bytes_per_second,
-            free_at: Mutex::new(Instant::now()),
+            bandwidth: bytes_per_second.map(Bandwidth::new),
             bytes: bytes.get_or_create_owned(&[("direction", direction)]),
             running: running.get_or_create_owned(&[("direction", direction)]),
             failures: failures.get_or_create_owned(&[("direction", direction)]),
@@ -118,97 +102,145 @@ impl Transfers {
         Arc::new(Self { credentials, tickets: Mutex::default(), sending, receiving })
     }
 
-    pub fn issue(&self, loan: Loan) -> Result<Vec<u8>, SysError> {
+    pub fn issue(&self, offer: Offer) -> Result<Vec<u8>, SysError> {
         let (secret, mut tickets) = (linux::random::<32>()?, self.tickets.lock());
         tickets.retain(|_, (_, issued)| issued.elapsed() < TICKET_LIFE);
-        tickets.insert(Sha256::digest(secret).into(), (loan, Instant::now()));
+        tickets.insert(Sha256::digest(secret).into(), (offer, Instant::now()));
         Ok(secret.into())
     }
 
     /// A ticket is good once.
-    pub fn redeem(&self, secret: &[u8]) -> Option<Loan> {
-        let (loan, issued) = self.tickets.lock().remove(Sha256::digest(secret).as_slice())?;
-        (issued.elapsed() < TICKET_LIFE).then_some(loan)
+    pub fn redeem(&self, secret: &[u8]) -> Option<Offer> {
+        let (offer, issued) = self.tickets.lock().remove(Sha256::digest(secret).as_slice())?;
+        (issued.elapsed() < TICKET_LIFE).then_some(offer)
     }
 
+    /// Sends only what differs from `base`, if this node has that version.
     pub async fn send(
         self: Arc<Self>,
         node: Arc<Node>,
-        loan: Loan,
+        offer: Offer,
         range: Range<u64>,
+        base: Option<Version>,
         chunks: mpsc::Sender<Result<berth::Chunk, Status>>,
     ) -> Result<(), NodeError> {
         let (_slot, transfers) = (self.sending.slots.acquire().await, self.clone());
+        let job = Job::new(&node, self.sending.bandwidth.clone());
+        let _hung_up = job.stop.clone().drop_guard();
         node.concurrently(move |node| {
-            transfers.sending.run(|| {
-                let (mut chain, is_over) = (Chain::default(), || chunks.is_closed() || node.stopping.is_cancelled());
-                let mut emit = |offset, data: &[u8]| {
-                    let chunk = berth::Chunk { offset, checksum: chain.next(offset, data), data: data.to_vec().into() };
-                    transfers.sending.pace(data.len(), is_over);
-                    if is_over() || chunks.blocking_send(Ok(chunk)).is_err() {
-                        Err(broken("one side has left"))
-                    } else {
-                        Ok(())
-                    }
-                };
-                let end = range.end;
-                node.read_loan(loan, range, &mut |offset, data| {
-                    if offset < end { emit(offset, data) } else { Ok(()) }
-                })?;
-                emit(end, &[])
+            let base = base.and_then(|version| offer.base(node, version));
+            let (lane, end) = (&transfers.sending, range.end);
+            let mut stream =
+                Outgoing { lane, job: &job, chunks, chain: Chain::default(), base: base.map(Version::of), end };
+            lane.run(|| {
+                job.copy(&mut offer.view(node, &job, base), &mut stream, range)?;
+                stream.send(berth::Chunk { offset: end, ..Default::default() })
             })
         })
         .await
     }
 
-    pub fn feed(self: &Arc<Self>, source: Address, secret: Vec<u8>) -> Feed {
-        let transfers = self.clone();
-        Box::new(move |range, cancel, sink| {
-            let request = berth::ReadRequest { secret, start: range.start, end: range.end };
-            transfers.receiving.run(|| transfers.receive(&source, request, cancel, sink))
-        })
+    pub fn view(self: &Arc<Self>, source: Address, secret: Vec<u8>, shape: Shape, version: Version) -> RemoteView {
+        let view = Box::new(Incoming { transfers: self.clone(), source, secret });
+        RemoteView { shape, version, view, bandwidth: self.receiving.bandwidth.clone() }
+    }
+}
+
+struct Outgoing<'a> {
+    lane: &'a Lane,
+    job: &'a Job,
+    chunks: mpsc::Sender<Result<berth::Chunk, Status>>,
+    chain: Chain,
+    base: Option<Version>,
+    end: u64,
+}
+
+impl Outgoing<'_> {
+    fn send(&mut self, mut chunk: berth::Chunk) -> Result<(), NodeError> {
+        (chunk.checksum, chunk.base) = (self.chain.next(&chunk), self.base.map(|version| version.0));
+        self.lane.bytes.inc_by(chunk.data.len() as u64);
+        let sent = cluster::bulk_runtime().block_on(self.job.stop.run_until_cancelled(self.chunks.send(Ok(chunk))));
+        self.job.expect_wanted().and(sent.and_then(Result::ok).ok_or_else(|| broken("the other side has left")))
+    }
+}
+
+impl Target for Outgoing<'_> {
+    fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<(), NodeError> {
+        // Only the last chunk lies at the end.
+        if offset < self.end {
+            self.send(berth::Chunk { offset, data: bytes.to_vec().into(), ..Default::default() })
+        } else {
+            Ok(())
+        }
     }
 
-    async fn open(
-        &self,
-        source: &Address,
-        request: berth::ReadRequest,
-    ) -> Result<Streaming<berth::Chunk>, cluster::Failure> {
-        let channel = timeout(CONNECT_TIMEOUT, cluster::connect_for_bulk(source, &self.credentials)).await??;
+    fn zero(&mut self, range: Range<u64>) -> Result<(), NodeError> {
+        self.send(berth::Chunk { offset: range.start, zeros: range.end - range.start, ..Default::default() })
+    }
+
+    /// The other node keeps the progress.
+    fn checkpoint(&mut self, _: u64) -> Result<(), NodeError> {
+        Ok(())
+    }
+}
+
+struct Incoming {
+    transfers: Arc<Transfers>,
+    source: Address,
+    secret: Vec<u8>,
+}
+
+/// Tells `sink` all the while that the view is still at `position`.
+fn wait<T>(event: impl Future<Output = T>, position: u64, sink: Sink) -> Result<T, NodeError> {
+    let mut event = std::pin::pin!(event);
+    loop {
+        match cluster::bulk_runtime().block_on(async { timeout(LONGEST_SILENCE, &mut event).await }) {
+            Ok(outcome) => return Ok(outcome),
+            Err(_) => sink(Piece::Data(position, &[]))?,
+        }
+    }
+}
+
+impl Incoming {
+    async fn open(&self, range: &Range<u64>) -> Result<Streaming<berth::Chunk>, cluster::Failure> {
+        let request =
+            berth::ReadRequest { secret: self.secret.clone(), start: range.start, end: range.end, base: None };
+        let channel =
+            timeout(CONNECT_TIMEOUT, cluster::connect_for_bulk(&self.source, &self.transfers.credentials)).await??;
         Ok(TransferClient::new(channel).read(request).await?.into_inner())
     }
 
-    fn receive(
-        &self,
-        source: &Address,
-        request: berth::ReadRequest,
-        cancel: &CancellationToken,
-        sink: Sink<NodeError>,
-    ) -> Result<(), NodeError> {
-        fn wait<T>(cancel: &CancellationToken, event: impl Future<Output = T>) -> Result<T, NodeError> {
-            cluster::bulk_runtime()
-                .block_on(cancel.run_until_cancelled(event))
-                .ok_or_else(|| broken("it was called off"))
-        }
+    fn receive(&self, range: Range<u64>, sink: Sink) -> Result<(), NodeError> {
+        let (source, lane) = (&self.source, &self.transfers.receiving);
         let lost =
             |error: &(dyn std::error::Error + 'static)| broken(format!("{source}: {}", cluster::root_cause(error)));
-        let (_slot, end) = (wait(cancel, self.receiving.slots.acquire())?, request.end);
-        let mut stream = wait(cancel, self.open(source, request))?.map_err(|error| lost(error.as_ref()))?;
-        let mut chain = Chain::default();
+        let (mut chain, mut position) = (Chain::default(), range.start);
+        let _slot = wait(lane.slots.acquire(), position, sink)?;
+        let mut stream = wait(self.open(&range), position, sink)?.map_err(|error| lost(error.as_ref()))?;
         loop {
-            let chunk = wait(cancel, stream.message())?.map_err(|status| match status.code() {
+            let chunk = wait(stream.message(), position, sink)?.map_err(|status| match status.code() {
                 Code::FailedPrecondition => NodeError::CannotCopy(format!("on {source}, {}", status.message())),
                 _ => lost(&status),
             })?;
-            let berth::Chunk { offset, data, checksum } = chunk.ok_or_else(|| broken("the source stopped early"))?;
-            if chain.next(offset, &data) != checksum {
-                return Err(broken(format!("the checksum at offset {offset} does not match")));
-            }
-            if offset == end {
+            let chunk = chunk.ok_or_else(|| broken("the source stopped early"))?;
+            if chain.next(&chunk) != chunk.checksum {
+                return Err(broken(format!("the checksum at offset {} does not match", chunk.offset)));
+            } else if chunk.offset == range.end {
                 return Ok(());
             }
-            sink(offset, &data)?;
-            self.receiving.pace(data.len(), || cancel.is_cancelled());
+            lane.bytes.inc_by(chunk.data.len() as u64);
+            position = chunk.offset.saturating_add(chunk.zeros.max(chunk.data.len() as u64));
+            sink(if chunk.zeros > 0 {
+                Piece::Zeros(chunk.offset..position)
+            } else {
+                Piece::Data(chunk.offset, &chunk.data)
+            })?;
         }
+    }
+}
+
+impl View for Incoming {
+    fn read(&mut self, range: Range<u64>, sink: Sink) -> Result<(), NodeError> {
+        self.transfers.receiving.run(|| self.receive(range, sink))
     }
 }

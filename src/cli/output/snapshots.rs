@@ -1,0 +1,65 @@
+//! The reports on snapshots.
+
+use serde_json::{Value, json};
+
+use super::{
+    Report, present, row, size,
+    volumes::{basic_json, basic_rows, created, volume_status},
+};
+use crate::proto::{berth, csi};
+
+pub(super) fn snapshot_json(snapshot: &berth::Volume) -> Value {
+    let mut json = basic_json(snapshot);
+    json["temporary"] = snapshot.temporary.into();
+    json["group"] = present(&snapshot.group).into();
+    json
+}
+
+fn group_json(members: &[berth::Volume]) -> Value {
+    let (first, snapshots): (_, Vec<_>) =
+        (members.first().cloned().unwrap_or_default(), members.iter().map(snapshot_json).collect());
+    json!({"id": first.group, "name": first.group_name, "node": first.node, "createdAt": created(&first), "snapshots": snapshots})
+}
+
+impl Report {
+    pub fn snapshots(snapshots: &[berth::Volume]) -> Self {
+        let header = row(["NAME", "SIZE", "KIND", "CREATED", "POOL", "NODE", "SOURCE", "STATUS"]);
+        let rows = snapshots.iter().map(|snapshot| {
+            let berth::Volume { name, kind, pool, node, source, .. } = snapshot;
+            row([
+                name,
+                &size(snapshot.size_bytes),
+                kind,
+                &created(snapshot).unwrap_or_default(),
+                pool,
+                node,
+                source,
+                &volume_status(snapshot),
+            ])
+        });
+        Self::new([header].into_iter().chain(rows), snapshots.iter().map(snapshot_json).collect())
+    }
+
+    pub fn snapshot(detail: &berth::VolumeDetail) -> Self {
+        let snapshot = detail.volume.clone().unwrap_or_default();
+        let (mut rows, mut json) = (basic_rows(detail, &snapshot), snapshot_json(&snapshot));
+        rows.push(row(["pool", &snapshot.pool]));
+        rows.extend(present(&snapshot.group).map(|id| row(["group", &format!("{} ({id})", snapshot.group_name)])));
+        json["allocatedBytes"] = detail.allocated_bytes.into();
+        Self::new(rows, json)
+    }
+
+    pub fn group(members: &[berth::Volume]) -> Self {
+        Self { json: group_json(members), ..Self::snapshots(members) }
+    }
+
+    pub fn deleted_group(members: &[berth::Volume]) -> Self {
+        Self::new(members.iter().map(|it| row([&format!("deleted {} ({})", it.name, it.id)])), group_json(members))
+    }
+
+    pub fn ranges(ranges: &[csi::BlockMetadata]) -> Self {
+        let rows = ranges.iter().map(|it| row([&it.byte_offset.to_string(), &it.size_bytes.to_string()]));
+        let json = ranges.iter().map(|it| json!({"offset": it.byte_offset, "length": it.size_bytes})).collect();
+        Self::new([row(["OFFSET", "LENGTH"])].into_iter().chain(rows), json)
+    }
+}

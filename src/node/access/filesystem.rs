@@ -1,0 +1,118 @@
+//! Mounts a volume's filesystem, and on the way repairs it if it asks for that.
+
+use std::path::Path;
+
+use crate::{
+    linux::{
+        Device, Doing, MountFlags, MountTable,
+        filesystem::{self, ext4_repair, ext4_repair::Preened},
+        mount::{self, MountError},
+        unix_seconds,
+    },
+    node::{NodeError, pools::LockedVolume},
+    volume::{Filesystem, FilesystemDamage, FilesystemNotes, Repair, summary_of},
+};
+
+/// A volume's filesystem, on its attached device.
+pub struct Attached<'a, 'lock> {
+    pub volume: &'a mut LockedVolume<'lock>,
+    pub kind: Filesystem,
+    pub device: &'a Device,
+}
+
+impl LockedVolume<'_> {
+    /// Losing a note costs nothing but the report, so the call goes on.
+    pub fn note(&mut self, edit: impl FnOnce(&mut FilesystemNotes)) {
+        let mut notes = self.filesystem.clone();
+        edit(&mut notes);
+        if notes != self.filesystem
+            && let Err(error) = self.change(|volume| volume.filesystem = notes)
+        {
+            tracing::warn!(%error, "the state of the filesystem is not recorded");
+        }
+    }
+}
+
+impl Attached<'_, '_> {
+    pub fn note_repair(&mut self, findings: &str) {
+        let repair = Repair { unix_seconds: unix_seconds(), summary: summary_of(findings) };
+        tracing::warn!(findings = repair.summary, "repaired the filesystem");
+        self.volume.note(|notes| (notes.damage, notes.last_repair) = (None, Some(repair)));
+    }
+
+    fn damaged(&mut self, why: impl ToString) -> NodeError {
+        let damage = FilesystemDamage { summary: summary_of(why), prevents_stage: true };
+        let error = NodeError::Damaged(damage.to_string());
+        self.volume.note(|notes| notes.damage = Some(damage));
+        error
+    }
+
+    pub fn undo_what_was_cut_short(&self) -> Result<(), NodeError> {
+        if self.kind == Filesystem::Ext4 {
+            self.volume.pool.devices().undo_files(self.volume.id).roll_back(&self.device.path())?;
+        }
+        Ok(())
+    }
+
+    pub fn preen(&self) -> Result<Preened, NodeError> {
+        let (device, undo) = (self.device.path(), self.volume.pool.devices().undo_files(self.volume.id));
+        Ok(ext4_repair::preen(&device, &undo.repair).at("check the filesystem on", &device)?)
+    }
+
+    fn repair_safely(&mut self) -> Result<(), NodeError> {
+        match self.preen()? {
+            Preened::Sound(findings) => self.note_repair(&findings),
+            // Mounting it may be the only way to make room.
+            Preened::NoRoom => tracing::warn!("the pool is full, so the filesystem's repair is put off"),
+            Preened::NeedsPerson(findings) => {
+                return Err(self.damaged(format!("e2fsck will not mend it unasked: {findings}")));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn mount(mut self, path: &Path, flags: &MountFlags) -> Result<(), NodeError> {
+        let (kind, device, is_copy) = (self.kind, self.device.path(), self.volume.source.is_some());
+        self.undo_what_was_cut_short()?;
+        if !filesystem::is_present(kind, &device).map_err(|error| NodeError::Damaged(error.to_string()))? {
+            return Err(self.damaged(format!("it was formatted as {kind}, and no such superblock is there now")));
+        }
+        let is_mounted_elsewhere = self.device.is_claimed()?;
+        let mut may_repair = kind == Filesystem::Ext4 && !is_mounted_elsewhere && !flags.is_read_only();
+        if may_repair && ext4_repair::is_asked_for(&device, false)? {
+            self.repair_safely()?;
+            may_repair = false;
+        }
+        if !is_mounted_elsewhere {
+            self.grow_before_mounting(flags)?;
+        }
+
+        let mut outcome = mount::filesystem(&device, path, kind, flags, is_copy);
+        // An error that was recorded in the journal shows only once that is replayed.
+        let asks = |outcome: &Result<(), MountError>| match outcome {
+            Ok(()) => ext4_repair::is_asked_for(&device, true).unwrap_or(false),
+            Err(error) => error.is_corruption(),
+        };
+        if may_repair && asks(&outcome) {
+            outcome.map_or(Ok(()), |()| mount::unmount(path))?;
+            self.repair_safely()?;
+            outcome = mount::filesystem(&device, path, kind, flags, is_copy);
+        }
+        match outcome {
+            Err(refusal @ MountError::Refused { .. }) => return Err(self.damaged(refusal)),
+            other => other?,
+        }
+
+        if is_mounted_elsewhere && let Some(why) = MountTable::read()?.top(path).and_then(filesystem::stoppage) {
+            mount::unmount(path)?;
+            return Err(NodeError::Stopped { why, obstacle: "something still has it mounted; stop that first".into() });
+        }
+        if !flags.is_read_only() {
+            self.volume.note(|notes| _ = notes.damage.take_if(|damage| damage.prevents_stage));
+            if kind == Filesystem::Ext4 {
+                filesystem::remove_lost_and_found(path);
+            }
+        }
+        Ok(())
+    }
+}

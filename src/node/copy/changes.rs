@@ -1,0 +1,140 @@
+//! The ranges of a snapshot that hold data, or that differ from an earlier one's. They err only towards more.
+
+use std::sync::Arc;
+
+use super::{
+    Job,
+    digests::{self, Cursor, Digests, STEP, Step},
+};
+use crate::{
+    linux::{
+        BlockMap, SysError,
+        image::{Buffer, GRAIN, Image, SECTOR},
+    },
+    node::{Node, NodeError, OpenPool},
+    volume::{Bytes, Volume, VolumeId},
+};
+
+pub struct Changes {
+    pub ranges: BlockMap,
+    /// The target's. Ranges may reach past it.
+    pub size: Bytes,
+}
+
+struct Snapshot {
+    image: Image,
+    size: u64,
+    digests: Option<Digests>,
+    data: Cursor,
+    buffer: Buffer,
+}
+
+impl Node {
+    /// Of `target` from `start` on, against `base` or else zeros. It ends when the caller hangs up.
+    pub async fn changes(
+        self: &Arc<Self>,
+        base: Option<VolumeId>,
+        target: VolumeId,
+        start: u64,
+    ) -> Result<Changes, NodeError> {
+        let (job, turn) = (Job::new(self, None), self.listings.clone().acquire_owned().await);
+        let _hung_up = job.stop.clone().drop_guard();
+        self.concurrently(move |node| (list(node, &job, base, target, start), turn).0).await
+    }
+}
+
+pub fn list(
+    node: &Node,
+    job: &Job,
+    base: Option<VolumeId>,
+    target: VolumeId,
+    start: u64,
+) -> Result<Changes, NodeError> {
+    // An id that is not here must leave no trace.
+    [Some(target), base].into_iter().flatten().try_for_each(|id| node.ready(id).map(drop))?;
+    let _reading = [Some(target), base].map(|id| id.map(|id| node.jobs.read(id, job)));
+    let whole =
+        |id| node.ready(id).and_then(|(pool, snapshot)| pool.intact_allocation(&snapshot).map(|_| (pool, snapshot)));
+    let ((pool, target), base) = (whole(target)?, base.map(whole).transpose()?);
+    if start > target.size.0 {
+        return Err(NodeError::BadOffset { offset: Bytes(start).signed(), size: Some(target.size) });
+    }
+    let ranges = match base {
+        None => allocated(job, Snapshot::open(&pool, &target)?, start)?,
+        Some((_, base)) if base.source != target.source => return Err(NodeError::UnrelatedSnapshots),
+        Some((_, base)) if base.id == target.id => BlockMap::default(),
+        Some((its_pool, base)) => {
+            let by_sharing = pool
+                .views()
+                .differences(&base, &target)
+                .inspect_err(|error| tracing::warn!(%error, "the snapshots are compared by content"));
+            match by_sharing.unwrap_or_default() {
+                Some(ranges) => ranges,
+                None => compare(job, &mut [Snapshot::open(&its_pool, &base)?, Snapshot::open(&pool, &target)?], start)?,
+            }
+        }
+    };
+    Ok(Changes { ranges, size: target.size })
+}
+
+fn allocated(job: &Job, snapshot: Snapshot, mut position: u64) -> Result<BlockMap, NodeError> {
+    if snapshot.digests.is_some() {
+        return compare(job, &mut [snapshot], position);
+    }
+    let mut ranges = BlockMap::with_grain(SECTOR as u64);
+    while let Some(data) = snapshot.image.next_data(position..snapshot.size)? {
+        job.expect_wanted()?;
+        position = data.end;
+        ranges.add(data);
+    }
+    Ok(ranges)
+}
+
+/// Two snapshots with each other, or one with zeros.
+fn compare(job: &Job, snapshots: &mut [Snapshot], start: u64) -> Result<BlockMap, NodeError> {
+    let (mut ranges, mut position) = (BlockMap::default(), start / STEP * STEP);
+    loop {
+        job.expect_wanted()?;
+        let next = snapshots.iter_mut().map(|snapshot| snapshot.next_step(position)).collect::<Result<Vec<_>, _>>()?;
+        let Some(offset) = next.iter().flatten().copied().min() else { return Ok(ranges) };
+        let mut steps = [Step::default(); 2];
+        for ((step, snapshot), _) in
+            steps.iter_mut().zip(&mut *snapshots).zip(next).filter(|(_, next)| *next == Some(offset))
+        {
+            *step = snapshot.digests(offset)?;
+        }
+        let blocks = (offset..).step_by(GRAIN).zip(std::iter::zip(steps[0], steps[1]));
+        blocks.filter(|(_, (one, other))| one != other).for_each(|(block, _)| ranges.add(block..block + GRAIN as u64));
+        position = offset + STEP;
+    }
+}
+
+impl Snapshot {
+    fn open(pool: &OpenPool, snapshot: &Volume) -> Result<Self, SysError> {
+        let (image, digests) =
+            (pool.views().open_at_rest(snapshot)?, Digests::open(&pool.views().digest_file(snapshot.id))?);
+        Ok(Self { image, size: snapshot.size.0, digests, data: Cursor::START, buffer: Buffer::default() })
+    }
+
+    fn next_step(&mut self, position: u64) -> Result<Option<u64>, SysError> {
+        self.data.next_step(position, || {
+            if position < self.size { self.image.next_data(position..self.size) } else { Ok(None) }
+        })
+    }
+
+    fn digests(&mut self, offset: u64) -> Result<Step, SysError> {
+        let mut step = match &self.digests {
+            Some(digests) => digests.get(offset)?,
+            None => digests::of(self.image.read(offset..self.size.min(offset + STEP), &mut self.buffer)?),
+        };
+        // A restore has zeros wherever the map has nothing.
+        let is_unmapped = |block: u64| {
+            self.image.map.as_ref().is_some_and(|map| map.first_in(&(block..block + GRAIN as u64)).is_none())
+        };
+        step.iter_mut()
+            .zip((offset..).step_by(GRAIN))
+            .filter(|(_, block)| is_unmapped(*block))
+            .for_each(|(digest, _)| digest.fill(0));
+        Ok(step)
+    }
+}

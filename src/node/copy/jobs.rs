@@ -1,0 +1,148 @@
+//! The jobs that fill copies and read their sources. None of this outlives the process.
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::{Condvar, Mutex};
+
+use super::Job;
+use crate::{node::NodeError, volume::VolumeId};
+
+const STOP_WAIT: Duration = Duration::from_secs(5);
+/// Long enough for a retry. Later, the name may be that of a new request.
+const UNREAD_LIFE: Duration = Duration::from_secs(330);
+
+#[derive(Default)]
+struct Activity {
+    /// `None` until the first look.
+    touched: Option<Instant>,
+    filler: Option<Job>,
+    /// Why the last filler stopped short.
+    failure: Option<String>,
+    /// That failure, if going on could not get past it.
+    refusal: Option<NodeError>,
+    readers: Vec<Arc<Job>>,
+    /// When it was made for a transfer that has not begun.
+    unread_since: Option<Instant>,
+    /// The pool's write mark when it was offered.
+    offer_mark: Option<u64>,
+}
+
+#[derive(Default)]
+pub struct Jobs {
+    all: Mutex<HashMap<VolumeId, Activity>>,
+    ended: Condvar,
+}
+
+/// Keeps a source from being deleted under a job.
+pub struct Reading<'a>(&'a Jobs, VolumeId, Arc<Job>);
+
+impl Drop for Reading<'_> {
+    fn drop(&mut self) {
+        self.0.edit(self.1, |activity| activity.readers.retain(|job| !Arc::ptr_eq(job, &self.2)));
+        self.0.ended.notify_all();
+    }
+}
+
+impl Jobs {
+    fn edit<T>(&self, id: VolumeId, edit: impl FnOnce(&mut Activity) -> T) -> T {
+        let mut all = self.all.lock();
+        let activity = all.entry(id).or_default();
+        activity.touched = Some(Instant::now());
+        edit(activity)
+    }
+
+    fn holds(&self, id: VolumeId, test: impl FnOnce(&Activity) -> bool) -> bool {
+        self.all.lock().get(&id).is_some_and(test)
+    }
+
+    fn wait_while(&self, id: VolumeId, is_busy: impl Fn(&Activity) -> bool) -> Result<(), NodeError> {
+        let waited =
+            self.ended.wait_while_for(&mut self.all.lock(), |all| all.get(&id).is_some_and(&is_busy), STOP_WAIT);
+        if waited.timed_out() { Err(NodeError::Busy) } else { Ok(()) }
+    }
+
+    pub fn touch(&self, id: VolumeId) {
+        self.edit(id, |_| {});
+    }
+
+    /// Counted from the first look after a restart.
+    pub fn is_abandoned(&self, id: VolumeId, after: Duration) -> bool {
+        let mut all = self.all.lock();
+        let Activity { touched, filler, readers, .. } = all.entry(id).or_default();
+        filler.is_none() && readers.is_empty() && touched.get_or_insert_with(Instant::now).elapsed() >= after
+    }
+
+    pub fn forget(&self, id: VolumeId) {
+        self.all.lock().remove(&id);
+    }
+
+    pub(super) fn mark_unread(&self, id: VolumeId) {
+        self.edit(id, |activity| activity.unread_since = Some(Instant::now()));
+    }
+
+    pub(super) fn is_unread(&self, id: VolumeId) -> bool {
+        self.holds(id, |activity| activity.unread_since.is_some_and(|since| since.elapsed() < UNREAD_LIFE))
+    }
+
+    pub(super) fn note_offer(&self, id: VolumeId, mark: u64) {
+        self.edit(id, |activity| activity.offer_mark = Some(mark));
+    }
+
+    pub(super) fn is_mark_of_offer(&self, id: VolumeId, mark: u64) -> bool {
+        self.edit(id, |activity| *activity.offer_mark.get_or_insert(mark) == mark)
+    }
+
+    pub(super) fn read(&self, id: VolumeId, job: &Job) -> Reading<'_> {
+        let job = Arc::new(job.clone());
+        self.edit(id, |activity| (activity.unread_since = None, activity.readers.push(job.clone())));
+        Reading(self, id, job)
+    }
+
+    pub(super) fn is_being_read(&self, id: VolumeId) -> bool {
+        self.holds(id, |activity| !activity.readers.is_empty())
+    }
+
+    pub(super) fn cancel_readers(&self, id: VolumeId, why: &'static str) -> Result<(), NodeError> {
+        self.edit(id, |activity| activity.readers.iter().for_each(|job| job.cancel(why)));
+        self.wait_while(id, |activity| !activity.readers.is_empty())
+    }
+
+    pub(super) fn begin(&self, id: VolumeId, job: &Job) {
+        self.edit(id, |activity| {
+            (activity.filler, activity.failure, activity.refusal) = (Some(job.clone()), None, None)
+        });
+    }
+
+    pub(super) fn end(&self, id: VolumeId, failure: Option<&NodeError>) {
+        self.edit(id, |activity| {
+            (activity.filler, activity.failure) = (None, failure.map(ToString::to_string));
+            activity.refusal = failure.and_then(NodeError::as_final_for_copy);
+        });
+        self.ended.notify_all();
+    }
+
+    pub fn is_running(&self, id: VolumeId) -> bool {
+        self.holds(id, |activity| activity.filler.is_some())
+    }
+
+    pub fn stop(&self, id: VolumeId) -> Result<(), NodeError> {
+        self.all.lock().get(&id).and_then(|activity| activity.filler.as_ref()).inspect(|job| job.stop.cancel());
+        self.wait_while(id, |activity| activity.filler.is_some())
+    }
+
+    pub fn failure(&self, id: VolumeId) -> Option<String> {
+        self.all.lock().get(&id)?.failure.clone()
+    }
+
+    pub fn is_hopeless(&self, id: VolumeId) -> bool {
+        self.holds(id, |activity| activity.refusal.is_some())
+    }
+
+    pub(super) fn take_refusal(&self, id: VolumeId) -> Option<NodeError> {
+        self.all.lock().get_mut(&id)?.refusal.take()
+    }
+}

@@ -1,0 +1,116 @@
+//! Takes a snapshot, or finds the one that an earlier call took.
+
+use std::sync::Arc;
+
+use super::{
+    cut::{self, Plan},
+    source::Source,
+};
+use crate::{
+    node::{NameLock, Node, NodeError, threads::Work},
+    volume::{IdType, State, Volume, VolumeId, VolumeName},
+};
+
+impl Node {
+    /// Returns once it is cut, whole or not. `source` is `None` for an id that Berth never issued.
+    pub async fn create_snapshot(
+        self: &Arc<Self>,
+        name: VolumeName,
+        source: Option<VolumeId>,
+        edit: impl FnOnce(&mut Volume) + Send + 'static,
+    ) -> Result<Arc<Volume>, NodeError> {
+        let share = source.and_then(|id| self.pools.slot_of(id)).map(|slot| (slot, Work::Change));
+        let take = async {
+            let digest = name.digest_as(IdType::Snapshot);
+            let snapshot =
+                self.exclusively_in(share, digest, move |lock| lock.find_or_take_snapshot(&name, source, edit)).await?;
+            if !snapshot.state().is_uncut() {
+                return Ok(snapshot);
+            }
+            self.await_job(snapshot.id).await;
+            self.exclusively(snapshot.id, move |lock| lock.expect_cut(&snapshot)).await
+        };
+        take.await.map_err(made_final)
+    }
+
+    /// However long that takes.
+    pub(in crate::node) async fn take_whole_snapshot(
+        self: &Arc<Self>,
+        name: VolumeName,
+        source: VolumeId,
+        edit: fn(&mut Volume),
+    ) -> Result<Arc<Volume>, NodeError> {
+        loop {
+            match self.create_snapshot(name.clone(), Some(source), edit).await {
+                Ok(snapshot) if !snapshot.state().is_ready() => self.await_job(snapshot.id).await,
+                Err(NodeError::Copying(_, None)) => {}
+                other => return other,
+            }
+            let snapshot = self.pools.last_opened().flat_map(|pool| pool.named(IdType::Snapshot, &name)).next();
+            if let Some(why) = snapshot.and_then(|(id, _)| self.jobs.failure(id)) {
+                return Err(NodeError::CannotCopy(why));
+            }
+        }
+    }
+}
+
+impl NameLock {
+    fn find_or_take_snapshot(
+        &self,
+        name: &VolumeName,
+        source: Option<VolumeId>,
+        edit: impl FnOnce(&mut Volume),
+    ) -> Result<Arc<Volume>, NodeError> {
+        // Looked for first, so that a disk that has just returned is heard.
+        let _ = source.map(|source| self.node.pools.find(source));
+        if let Some(id) = self.node.pools.id_of(IdType::Snapshot, name) {
+            let snapshot = self.stored(id)?;
+            if snapshot.source != source || snapshot.group.is_some() {
+                return Err(NodeError::SnapshotOfAnother(name.clone()));
+            } else if let State::Failed(why) = snapshot.state() {
+                return Err(NodeError::SnapshotFailed(why.clone()));
+            } else if let Some(snapshot) = snapshot.resume_here()? {
+                return Ok(snapshot);
+            }
+        }
+        let source = source.ok_or(NodeError::NotFound(IdType::Volume))?;
+        self.take_snapshot(self.then(source)?.ready(source)?.into_source()?, name, edit)
+    }
+
+    pub(super) fn take_snapshot(
+        &self,
+        source: Source,
+        name: &VolumeName,
+        edit: impl FnOnce(&mut Volume),
+    ) -> Result<Arc<Volume>, NodeError> {
+        let pool = source.volume.pool.clone();
+        let mut copy = source.volume.snapshot(name, pool.birth(&self.node.location)?);
+        edit(&mut copy);
+        cut::begin(&[Plan { lock: self, pool, copy }], &[source])?.pop().ok_or(NodeError::Interrupted)
+    }
+
+    fn expect_cut(&self, begun: &Volume) -> Result<Arc<Volume>, NodeError> {
+        let snapshot = match self.stored(begun.id) {
+            Err(NodeError::NotFound(_)) if self.node.pools.id_of(IdType::Snapshot, &begun.name).is_some() => {
+                Err(NodeError::Busy)
+            }
+            Err(NodeError::NotFound(_)) => {
+                Err(NodeError::CannotCopy("the snapshot was deleted before it was cut".into()))
+            }
+            other => other?.unless_hopeless(),
+        }?;
+        if snapshot.state().is_uncut() { self.node.expect_ready(&snapshot) } else { Ok(()) }.map(|()| snapshot.record())
+    }
+}
+
+/// Nothing was made, and the caller must be free to give up.
+pub(super) fn made_final(error: NodeError) -> NodeError {
+    match error {
+        NodeError::NoRoom { pool, size, why } => {
+            NodeError::CannotCopy(format!("the pool \"{pool}\" has no room for a snapshot of {size}: {why}"))
+        }
+        NodeError::Damaged(why) | NodeError::Unsaved { why, .. } => NodeError::CannotCopy(why),
+        error @ NodeError::PoolFailed { .. } => NodeError::CannotCopy(error.to_string()),
+        other => other,
+    }
+}

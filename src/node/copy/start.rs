@@ -1,0 +1,199 @@
+//! Starts and resumes the job that fills a copy, and waits for it on behalf of a caller.
+
+use std::{sync::Arc, time::Duration};
+
+use nix::errno::Errno;
+
+use super::{
+    Bandwidth, Job, Offer, Target, View,
+    digests::{ChangedBlocks, Digests},
+    passes,
+    target::VolumeTarget,
+};
+use crate::{
+    node::{NameLock, Node, NodeError, pools::LockedVolume},
+    volume::{Progress, Shape, Version, Volume, VolumeId},
+};
+
+/// Well under the sidecars' time-outs.
+const COPY_WAIT: Duration = Duration::from_secs(5);
+
+/// What another node has offered.
+pub struct RemoteView {
+    pub shape: Shape,
+    pub version: Version,
+    pub view: Box<dyn View>,
+    pub bandwidth: Option<Arc<Bandwidth>>,
+}
+
+pub(super) fn spawn(
+    node: &Arc<Node>,
+    copies: Vec<Arc<Volume>>,
+    bandwidth: Option<Arc<Bandwidth>>,
+    work: impl FnOnce(&Arc<Node>, &Job, &[Arc<Volume>]) -> Result<(), NodeError> + Send + 'static,
+) {
+    let (job, node, span) = (Job::new(node, bandwidth), node.clone(), tracing::Span::current());
+    copies.iter().for_each(|copy| node.jobs.begin(copy.id, &job));
+    tokio::task::spawn_blocking(move || {
+        let (_entered, outcome) = (span.enter(), work(&node, &job, &copies));
+        for id in copies.iter().map(|copy| copy.id) {
+            match &outcome {
+                Ok(()) => tracing::info!(%id, "the copy is whole"),
+                Err(error) => tracing::warn!(%id, %error, "the copy has stopped"),
+            }
+            node.jobs.end(id, outcome.as_ref().err());
+        }
+        node.announce_change();
+    });
+}
+
+impl LockedVolume<'_> {
+    pub fn start_transfer(&self, RemoteView { mut view, bandwidth, .. }: RemoteView) -> Arc<Volume> {
+        spawn(self.node(), vec![self.record()], bandwidth, move |node, job, copies| {
+            let mut target = VolumeTarget::open(node, job, &copies[0])?;
+            let rest = target.rest();
+            target.verifies = true;
+            job.copy(view.as_mut(), &mut target, rest).and_then(|()| target.commit(None))
+        });
+        self.record()
+    }
+
+    /// For a copy that is cut, from its own view or from a snapshot on this node.
+    pub(super) fn start_local_job(&self) -> Arc<Volume> {
+        match self.state().progress() {
+            None => {}
+            Some(progress) if progress.version == Some(Version::of(self.id)) => {
+                spawn(self.node(), vec![self.record()], None, |node, job, copies| {
+                    copy_view(node, job, &copies[0]).or_else(|error| give_up(node, job, &copies[0], error))
+                });
+            }
+            Some(_) => spawn(self.node(), vec![self.record()], None, |node, job, copies| {
+                let (_, snapshot) = node.ready(copies[0].source.ok_or(NodeError::Interrupted)?)?;
+                let mut target = VolumeTarget::open(node, job, &copies[0])?;
+                let rest = target.rest();
+                job.copy(&mut Offer::of(&snapshot)?.view(node, job, None), &mut target, rest)
+                    .and_then(|()| target.commit(None))
+            }),
+        }
+        self.record()
+    }
+
+    /// Goes on with a copy whose source is on this node. `None`, with the copy erased, if it has to start afresh.
+    pub fn resume_here(self) -> Result<Option<Arc<Volume>>, NodeError> {
+        let node = self.node();
+        node.jobs.touch(self.id);
+        let Some(Progress { version, done, total }) =
+            self.state().progress().filter(|_| !node.jobs.is_running(self.id))
+        else {
+            return Ok(Some(self.record()));
+        };
+        let copy = self.unless_hopeless()?;
+        copy.pool.expect_no_fault()?;
+        let source = copy.source.and_then(|source| node.ready(source).ok()).map(|(_, source)| source);
+        let is_from = |id| version == Some(Version::of(id));
+        if is_from(copy.id) || source.as_ref().is_some_and(|source| source.is_snapshot() && is_from(source.id)) {
+            copy.start_local_job();
+        } else if version.is_none() && done.0 > 0 && source.is_some_and(|source| source.size == total) {
+            passes::start(node, vec![copy.record()]);
+        } else {
+            tracing::info!("the source may have changed, so the copy starts afresh");
+            return copy.erase().map(|()| None);
+        }
+        tracing::info!(%done, "the copy goes on");
+        Ok(Some(copy.record()))
+    }
+
+    /// Erases a copy whose job has found that it cannot be finished, and says why.
+    pub fn unless_hopeless(self) -> Result<Self, NodeError> {
+        match self.node().jobs.take_refusal(self.id) {
+            Some(refusal) => self.erase().and(Err(refusal)),
+            None => Ok(self),
+        }
+    }
+}
+
+fn copy_view(node: &Arc<Node>, job: &Job, copy: &Volume) -> Result<(), NodeError> {
+    let (mut target, view) = (VolumeTarget::open(node, job, copy)?, Version::of(copy.id));
+    let (source, rest) = (copy.source.ok_or(NodeError::Interrupted)?, target.rest());
+    if !rest.is_empty() {
+        let pool = node.pools.pool_of(source)?;
+        let _reading = pool.views().dependent_views(source).contains(&view).then(|| node.jobs.read(source, job));
+        let record = pool.records(source..=source).pop();
+        let image = pool.views().open_view(view, record.as_deref().unwrap_or(copy))?;
+        let mut image = image
+            .filter(|image| image.length().is_ok_and(|length| length >= rest.end))
+            .ok_or_else(|| lost("it is gone"))?;
+        // Those of the part before a crash are lost with it, and a comparison then reads the snapshot.
+        if copy.is_snapshot() && rest.start == 0 {
+            let digests = Digests::draft(&target.pool.views().digest_file(copy.id), rest.end)?;
+            job.copy(
+                &mut ChangedBlocks { image: &image, digests: &digests, watch: &mut |_| Ok(()) },
+                &mut target,
+                rest.clone(),
+            )?;
+            digests.keep()?;
+        } else {
+            job.copy(&mut image, &mut target, rest.clone())?;
+        }
+        target.checkpoint(rest.end)?;
+    }
+    // First, so that whoever finds the copy whole finds the view's room free.
+    node.drop_view_of(copy);
+    target.commit(None)
+}
+
+fn lost(how: impl ToString) -> NodeError {
+    NodeError::CannotCopy(format!("the view of its moment is lost: {}", how.to_string()))
+}
+
+/// A snapshot's time has been given out, so it is never cut again. A clone is erased by its next call.
+fn give_up(node: &Arc<Node>, job: &Job, copy: &Volume, error: NodeError) -> Result<(), NodeError> {
+    let error = match error {
+        // As when a thick volume has overwritten more than its view can hold.
+        NodeError::System(error) if error.is(Errno::EIO) => lost(error),
+        other => other,
+    };
+    let why = match error.as_final_for_copy() {
+        Some(NodeError::CannotCopy(why)) => why,
+        Some(other) => other.to_string(),
+        None => return Err(error),
+    };
+    if copy.is_snapshot() {
+        // The job may have been cancelled, and this must still be recorded.
+        let lock = if job.stop.is_cancelled() { Job::new(node, None) } else { job.clone() }.lock(node, copy.id)?;
+        lock.stored(copy.id).and_then(|mut snapshot| snapshot.set_status(snapshot.status.failed(why.clone())))?;
+    }
+    node.drop_view_of(copy);
+    Err(if copy.is_snapshot() { NodeError::SnapshotFailed(why) } else { error })
+}
+
+impl Node {
+    pub(in crate::node) fn drop_view_of(&self, copy: &Volume) {
+        let pool = copy.source.and_then(|source| self.pools.slot_of(source)?.last_opened());
+        if let Some(Err(error)) = pool.map(|pool| pool.views().drop_view(Version::of(copy.id))) {
+            tracing::warn!(%error, "a view stays until the pool is next opened");
+        }
+    }
+
+    /// For a while, so that a short copy takes one call.
+    pub(super) async fn await_job(&self, id: VolumeId) {
+        let _ = tokio::time::timeout(COPY_WAIT, self.revisions().wait_for(|_| !self.jobs.is_running(id))).await;
+    }
+
+    pub(in crate::node) async fn await_whole(self: &Arc<Self>, volume: Arc<Volume>) -> Result<Arc<Volume>, NodeError> {
+        let id = volume.id;
+        if volume.state().progress().is_none() {
+            return Ok(volume);
+        }
+        self.await_job(id).await;
+        let look = move |lock: &NameLock| {
+            let copy = lock.stored(id)?.unless_hopeless()?;
+            copy.state().progress().map_or(Ok(()), |_| lock.node.expect_ready(&copy)).map(|()| copy.record())
+        };
+        match self.exclusively(id, look).await {
+            // Another call has started it afresh, under a new id.
+            Err(NodeError::NotFound(_)) => Err(NodeError::Busy),
+            other => other,
+        }
+    }
+}

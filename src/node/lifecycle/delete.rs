@@ -1,0 +1,78 @@
+//! Deletes a volume or snapshot that no workload uses.
+
+use crate::{
+    linux::{Device, MountTable},
+    node::{NameLock, NodeError, pools::LockedVolume},
+    volume::{Cause, IdType, State, VolumeId},
+};
+
+impl NameLock {
+    /// Into the trash, if the volume's settings say so.
+    pub fn delete(&self, id: VolumeId) -> Result<(), NodeError> {
+        let volume = match self.stored(id) {
+            Err(NodeError::NotFound(_)) => return Ok(()),
+            other => other?,
+        };
+        let keep = volume.settings.keep_deleted_for();
+        match (volume.state(), &volume.group) {
+            (State::Condemned(_), _) => volume.carry_out_tombstone(),
+            (State::Trashed(..) | State::Arriving(_), _) => volume.erase(),
+            (_, Some(group)) => Err(NodeError::GroupMember(group.name.clone())),
+            (State::Copying(_) | State::Failed(_), _) => volume.erase(),
+            (State::Sealed { .. } | State::Arrived(_), _) => Err(NodeError::ChangingHands),
+            (State::Ready | State::Offered(_), _) => {
+                // CSI has a restore keep its snapshot.
+                if id.id_type() == IdType::Volume && volume.has_readers() {
+                    volume.unmounted_devices()?;
+                    volume.cancel_copies("its source was deleted")?;
+                }
+                if keep.is_zero() { volume.erase() } else { volume.move_to_trash(Cause::Deleted, keep) }
+            }
+        }
+    }
+}
+
+impl LockedVolume<'_> {
+    pub fn erase(self) -> Result<(), NodeError> {
+        self.let_go()?;
+        let (node, volume) = (self.node(), self.record());
+        self.remove()?;
+        tracing::info!(id = %volume.id, name = %volume.name, "deleted");
+        if volume.state().progress().is_some() {
+            node.drop_view_of(&volume);
+        }
+        Ok(())
+    }
+
+    /// What is left was attached by a stage that crashed, or was busy during an unstage.
+    fn unmounted_devices(&self) -> Result<Vec<Device>, NodeError> {
+        let devices = self.pool.devices().list(self.id)?;
+        let table = (!devices.is_empty()).then(MountTable::read).transpose()?;
+        for device in &devices {
+            if let Some(mount) = table.iter().flat_map(|table| table.iter()).find(|mount| mount.is_of(device)) {
+                return Err(NodeError::InUse(format!("it is mounted at {:?}", mount.path)));
+            } else if !device.ours {
+                return Err(held(device));
+            }
+        }
+        Ok(devices)
+    }
+
+    /// Makes sure that nothing uses the volume, and drops what is left of its uses.
+    pub fn let_go(&self) -> Result<(), NodeError> {
+        self.node().jobs.stop(self.id)?;
+        self.expect_no_readers()?;
+        for device in &self.unmounted_devices()? {
+            if device.is_claimed()? || !self.stack().detach(device)? {
+                return Err(held(device));
+            }
+        }
+        self.node().uses.replace(self.id, Vec::new());
+        self.node().jobs.forget(self.id);
+        Ok(())
+    }
+}
+
+fn held(device: &Device) -> NodeError {
+    NodeError::InUse(format!("{:?} is held by someone else", device.path()))
+}

@@ -1,0 +1,194 @@
+//! Checks what Berth needs of its machine, and says how to mend what is wrong. It changes nothing.
+
+use std::{path::Path, sync::Arc};
+
+use super::{Checkup, PoolReport, PoolTrouble, Summary};
+use crate::{
+    linux::{self, MountTable, Throttle, command, filesystem},
+    node::Node,
+    volume::{Filesystem, KernelVersion, Volume},
+};
+
+const MOST_NAMED: usize = 5;
+const WEEK: u64 = 7 * 86_400;
+
+#[derive(Clone, Copy)]
+pub enum Level {
+    Ok,
+    /// Some volumes or features will not work.
+    Warning,
+    Failure,
+}
+
+impl Level {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::Warning => "warning",
+            Self::Failure => "failure",
+        }
+    }
+}
+
+pub struct Check {
+    pub subject: String,
+    pub level: Level,
+    pub finding: String,
+    /// Empty if all is well.
+    pub remedy: String,
+}
+
+impl Check {
+    /// `level` and `remedy` apply to a finding that is an error.
+    pub fn new(subject: &str, finding: Result<String, String>, level: Level, remedy: &str) -> Self {
+        let (level, remedy) = if finding.is_ok() { (Level::Ok, "") } else { (level, remedy) };
+        Self { subject: subject.into(), level, finding: finding.unwrap_or_else(|wrong| wrong), remedy: remedy.into() }
+    }
+
+    /// A warning that gives the first few of `findings`, if there are any.
+    fn of_all(subject: &str, findings: &[String], adjective: &str, remedy: &str) -> Self {
+        let named = findings[..findings.len().min(MOST_NAMED)].join("; ");
+        let finding = either(
+            findings.is_empty(),
+            format!("none is {adjective}"),
+            format!("{} {adjective}: {named}", findings.len()),
+        );
+        Self::new(subject, finding, Level::Warning, remedy)
+    }
+
+    pub fn of_settings(warnings: &[String]) -> Self {
+        Self::of_all("settings", warnings, "likely to be a mistake", "Write what was meant.")
+    }
+}
+
+fn either(is_well: bool, well: impl ToString, wrong: impl ToString) -> Result<String, String> {
+    if is_well { Ok(well.to_string()) } else { Err(wrong.to_string()) }
+}
+
+fn tools(subject: &str, programs: &[&str], package: &str, level: Level) -> Check {
+    let missing: Vec<_> = programs.iter().copied().filter(|program| !command::is_on_path(program)).collect();
+    let finding = either(missing.is_empty(), programs.join(", "), format!("not on PATH: {}", missing.join(", ")));
+    Check::new(subject, finding, level, &format!("Install {package}."))
+}
+
+/// All that needs no running server. `socket` lies beside the paths where volumes will be mounted.
+pub fn examine_machine(throttle: &Throttle, socket: &Path) -> Vec<Check> {
+    let running = filesystem::kernel_version();
+    let kernel = either(running >= KernelVersion::OLDEST_SUPPORTED, running, format!("{running} is too old"));
+    let discards = either(
+        linux::can_forbid_discard(),
+        "a thick volume's discards are refused",
+        format!("{running} cannot refuse a loop device's discards, so fstrim unreserves thick volumes in dir pools"),
+    );
+    let loops =
+        either(Path::new("/dev/loop-control").exists(), "/dev/loop-control is there", "/dev/loop-control is missing");
+    let limits = throttle.scope().map_err(|cause| format!("I/O limits cannot be enforced: {cause}"));
+    let limits_remedy = match &limits {
+        Ok(_) => "Boot with cgroup v2.",
+        Err(_) => {
+            "Name the workloads' cgroup with --workload-cgroup, enable its io controller, and in a container mount the host's /sys/fs/cgroup."
+        }
+    };
+    let limits = limits.and_then(|(tops, is_v2)| {
+        either(is_v2, format!("limits are set on {tops:?}"), "on cgroup v1, limits cover direct I/O only")
+    });
+    let dir = std::path::absolute(socket)
+        .ok()
+        .and_then(|socket| socket.ancestors().skip(1).find_map(|dir| dir.canonicalize().ok()))
+        .unwrap_or_default();
+    let propagation = MountTable::read().map_err(|error| error.to_string()).and_then(|table| {
+        let mount = table.holding(&dir).ok_or("no mount holds the socket")?;
+        either(
+            mount.is_shared,
+            format!("{:?} is shared", mount.path),
+            format!("{:?} is not shared, so containers will not see Berth's mounts", mount.path),
+        )
+    });
+    let growth = either(
+        filesystem::grows_while_mounted(Filesystem::Ext4),
+        "ext4 grows while mounted",
+        "ext4 grows only at its next stage",
+    );
+    vec![
+        Check::new("kernel", kernel, Level::Failure, "Upgrade to Linux 5.8 or later."),
+        Check::new(
+            "loop devices",
+            loops,
+            Level::Failure,
+            "Run `modprobe loop`, and in a container mount the host's /dev.",
+        ),
+        Check::new("reservations", discards, Level::Warning, "Upgrade to Linux 5.19 or later, or use an lvm pool."),
+        tools("ext4 tools", &["mkfs.ext4", "e2fsck", "e2undo", "resize2fs"], "e2fsprogs", Level::Failure),
+        tools("xfs tools", &["mkfs.xfs", "xfs_repair"], "xfsprogs", Level::Warning),
+        tools("btrfs tools", &["mkfs.btrfs", "btrfs"], "btrfs-progs", Level::Warning),
+        Check::new("cgroups", limits, Level::Warning, limits_remedy),
+        Check::new(
+            "mount propagation",
+            propagation,
+            Level::Warning,
+            "Run `mount --make-rshared` on it, and in a pod set mountPropagation: Bidirectional.",
+        ),
+        Check::new("capabilities", growth, Level::Warning, "Give the server CAP_SYS_RESOURCE."),
+    ]
+}
+
+fn examine_pool(report: PoolReport) -> Check {
+    let trouble = report.trouble();
+    let (level, remedy) = match trouble.as_ref().map(|(trouble, _)| trouble) {
+        Some(PoolTrouble::Unavailable) => (
+            Level::Failure,
+            "Mount or connect its disk. If it has failed or hangs, see the kernel's log and \"A disk has failed\" in the manual. If it is gone for good, run `berth pool forget POOL --node NODE`.",
+        ),
+        Some(PoolTrouble::DiskMissing) => {
+            (Level::Failure, "Connect them again; `berth disk list` shows what is there.")
+        }
+        Some(PoolTrouble::Full) | None => (Level::Warning, "Free space on its disk, purge its trash, or add a disk."),
+    };
+    let well = || format!("{}, volumes: {}", report.spec.backend, report.state.as_ref().map_or(0, |it| it.volumes));
+    Check::new(
+        &format!("pool {}", report.spec.name),
+        trouble.map_or_else(|| Ok(well()), |(_, why)| Err(why)),
+        level,
+        remedy,
+    )
+}
+
+impl Node {
+    pub fn examine(self: &Arc<Self>, socket: &Path) -> Vec<Check> {
+        let mut checks = examine_machine(&self.throttle, socket);
+        for needed in self.pools.iter().flat_map(|slot| slot.spec.backend.tools()) {
+            let level = if needed.is_required { Level::Failure } else { Level::Warning };
+            if checks.iter().all(|check| check.subject != needed.subject) {
+                checks.push(tools(needed.subject, needed.programs, needed.packages, level));
+            }
+        }
+        let Checkup { pools, volumes, abnormal_copies, .. } = self.checkup();
+        checks.extend(pools.into_iter().map(examine_pool));
+        let volumes: Vec<_> = volumes.into_iter().map(|reading| reading.summary).collect();
+        let problem = |it: &Summary| Some(format!("{}: {}", describe(it), it.problem.as_ref()?.message));
+        let problems: Vec<_> = volumes.iter().chain(&abnormal_copies).filter_map(problem).collect();
+        let remedy = "`berth volume get` and `berth snapshot list` give each problem.";
+        checks.push(Check::of_all("volumes", &problems, "abnormal", remedy));
+
+        let notes = |of: fn(&Volume) -> Vec<String>| -> Vec<_> {
+            let records = volumes.iter().filter_map(|it| Some((it, of(it.record.as_ref()?))));
+            records.flat_map(|(it, notes)| notes.into_iter().map(|note| format!("{}: {note}", describe(it)))).collect()
+        };
+        let remedy = "After a repair, look for its cause in the kernel's log. Growth is tried again at each stage.";
+        checks.push(Check::of_all("filesystems", &notes(filesystem_notes), "newly repaired or unable to grow", remedy));
+        checks.push(Check::of_settings(&[self.warnings.clone(), notes(Volume::warnings)].concat()));
+        checks
+    }
+}
+
+fn describe(summary: &Summary) -> String {
+    let name = summary.record.as_ref().map(|record| format!(" {}", record.name)).unwrap_or_default();
+    format!("the {}{name} ({})", summary.id.id_type(), summary.id)
+}
+
+fn filesystem_notes(volume: &Volume) -> Vec<String> {
+    let repair =
+        volume.filesystem.last_repair.iter().filter(|it| linux::unix_seconds() < it.unix_seconds.saturating_add(WEEK));
+    let growth = volume.filesystem.growth_failure.iter().map(|why| format!("it cannot grow: {why}"));
+    repair.map(|repair| format!("it was repaired: {}", repair.summary)).chain(growth).collect()
+}

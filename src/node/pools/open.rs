@@ -1,0 +1,230 @@
+//! A pool's volumes, as read from their records.
+
+use std::{collections::BTreeSet, ops::RangeBounds, sync::Arc};
+
+use parking_lot::Mutex;
+
+use super::{
+    deadline::Deadline,
+    entries::{Entries, Entry},
+};
+use crate::{
+    linux::{self, SysError, filesystem},
+    node::{NodeError, log_warnings},
+    pool::{Devices, Disks, Footprint, Hold, Ledger, NoRoom, Pool, PoolSpec, Views},
+    volume::{
+        AccessType, Birth, Bytes, Cause, Digest, IdType, Location, Needs, Owner, Provisioning, Selection, Unmet,
+        Version, Volume, VolumeId, VolumeName,
+    },
+};
+
+pub struct OpenPool {
+    pub spec: PoolSpec,
+    pub(super) store: Box<dyn Pool>,
+    pub ledger: Ledger,
+    pub(super) entries: Mutex<Entries>,
+    pub(super) failure: Mutex<Option<String>>,
+    pub(super) probe_deadline: Deadline,
+}
+
+impl OpenPool {
+    pub fn start(spec: PoolSpec, store: Box<dyn Pool>) -> Result<Arc<Self>, SysError> {
+        let (entries, failure, probe_deadline) = Default::default();
+        let pool = Arc::new(Self { ledger: Ledger::new(&spec), spec, store, entries, failure, probe_deadline });
+        for id in pool.store.ids()? {
+            let entry = pool.load(id);
+            match &entry {
+                Entry::Damaged(why) => tracing::error!(volume = %id, %why, "the volume is out of service"),
+                Entry::Sound(volume) => log_warnings(volume),
+            }
+            pool.enter(id, &entry);
+            pool.entries.lock().set(id, Some(entry));
+        }
+        pool.drop_stray_views();
+        pool.is_present();
+        pool.start_probing().map(|()| pool)
+    }
+
+    pub fn disks(&self) -> &dyn Disks {
+        self.store.as_ref()
+    }
+
+    pub fn devices(&self) -> &dyn Devices {
+        self.store.as_ref()
+    }
+
+    pub fn views(&self) -> &dyn Views {
+        self.store.as_ref()
+    }
+
+    /// A clone in another pool then starts afresh.
+    fn drop_stray_views(&self) {
+        let mut strays = self.store.views();
+        if !strays.is_empty() {
+            let may_go_on = |entry: &Entry| entry.clone().sound().ok().is_none_or(|it| it.state().progress().is_some());
+            for (id, _) in self.entries().iter().filter(|(_, entry)| may_go_on(entry)) {
+                strays.retain(|view| *view != Version::of(*id));
+            }
+        }
+        for error in strays.into_iter().filter_map(|view| self.store.drop_view(view).err()) {
+            tracing::warn!(%error, "a view stays until the pool is next opened");
+        }
+    }
+
+    pub fn birth(&self, node: &Location) -> Result<Birth, SysError> {
+        let random = u32::from_ne_bytes(linux::random()?);
+        Ok(Birth { node: node.clone(), tag: self.store.tag(), random, unix_nanos: linux::unix_nanos() })
+    }
+
+    /// The pool where a volume was made keeps a note for good. Others know for as long as they keep its old copy.
+    pub fn forwarding(&self, id: VolumeId) -> Result<Option<Owner>, NodeError> {
+        if id.has_tag(self.store.tag()) {
+            let damaged = |damage| NodeError::Damaged(format!("the note on where it went: {damage}"));
+            return self.store.forwarding(id).map_err(damaged);
+        }
+        let old_copies = self.records(VolumeId::range_of(IdType::Trash, id.name_digest()));
+        let trash = old_copies.iter().filter_map(|copy| copy.state().trash()).filter(|trash| trash.was == id);
+        let owners =
+            trash.filter_map(|trash| if let Cause::Superseded(owner) = &trash.cause { Some(owner) } else { None });
+        Ok(owners.max_by_key(|owner| owner.generation).cloned())
+    }
+
+    /// Of the groups whose name has this digest.
+    pub fn members(&self, group: Digest) -> Vec<Arc<Volume>> {
+        let entries = self.entries.lock();
+        entries.members(group).filter_map(|id| entries.get(&id)?.clone().sound().ok()).collect()
+    }
+
+    /// Nothing, where it cannot be had.
+    pub fn footprint(&self, id: VolumeId) -> Footprint {
+        self.expect_no_fault().ok().and_then(|()| self.store.footprint(id).ok()).unwrap_or_default()
+    }
+
+    fn load(&self, id: VolumeId) -> Entry {
+        match self.store.load(id) {
+            Ok(volume) => Entry::Sound(Arc::new(Volume { needs: self.needs_of(&volume), ..volume })),
+            Err(damage) => Entry::Damaged(format!("its record cannot be used: {damage}").into()),
+        }
+    }
+
+    fn enter(&self, id: VolumeId, entry: &Entry) {
+        let footprint = self.store.footprint(id).unwrap_or_default();
+        let (size, provisioning) = match entry {
+            Entry::Sound(volume) => (volume.size, volume.settings.provisioning),
+            Entry::Damaged(_) => (footprint.length, Provisioning::Thick),
+        };
+        self.ledger.enter(id, size, provisioning, footprint.allocated.min(size));
+    }
+
+    /// A damaged record is read again, since the fault may have passed or been mended.
+    pub fn entry(&self, id: VolumeId) -> Option<Entry> {
+        let entry = self.entries.lock().get(&id).cloned()?;
+        if matches!(entry, Entry::Sound(_)) || self.hangs() {
+            return Some(entry);
+        }
+        let reread = self.load(id);
+        let mut entries = self.entries.lock();
+        if matches!((entries.get(&id)?, &reread), (Entry::Damaged(_), Entry::Sound(_))) {
+            self.enter(id, &reread);
+            entries.set(id, Some(reread));
+        }
+        entries.get(&id).cloned()
+    }
+
+    /// Each volume that has, or may have, this name, with the time of its creation.
+    pub fn named(&self, id_type: IdType, name: &VolumeName) -> Vec<(VolumeId, u64)> {
+        let entries = self.entries.lock();
+        let candidates = entries.range(VolumeId::range_of(id_type, name.digest_as(id_type)));
+        candidates
+            .filter_map(|(id, entry)| match entry {
+                Entry::Sound(volume) => {
+                    (volume.name == *name && !volume.state().is_condemned()).then_some((*id, volume.created_unix_nanos))
+                }
+                Entry::Damaged(_) => Some((*id, u64::MAX)),
+            })
+            .collect()
+    }
+
+    pub fn ids(&self, wanted: &Selection) -> Vec<VolumeId> {
+        let entries = self.entries.lock();
+        let source = |entry: &Entry| entry.clone().sound().ok()?.source;
+        let found = entries.range(wanted.range()).filter(|(_, entry)| wanted.admits(|| source(entry)));
+        found.take(wanted.most).map(|(id, _)| *id).collect()
+    }
+
+    pub fn entries(&self) -> Vec<(VolumeId, Entry)> {
+        self.entries.lock().iter().map(|(id, entry)| (*id, entry.clone())).collect()
+    }
+
+    pub fn count(&self, id_type: IdType) -> usize {
+        self.entries.lock().count(id_type)
+    }
+
+    pub fn changes(&self, since: Option<usize>) -> (usize, Option<BTreeSet<VolumeId>>) {
+        self.entries.lock().changes(since)
+    }
+
+    /// Books the room that `volume` needs beyond the `held` bytes it has.
+    fn book(&self, volume: &Volume, held: Bytes) -> Result<Result<Hold<'_>, NoRoom>, NodeError> {
+        self.expect_no_fault()?;
+        Ok(self.ledger.book(self.disks(), volume.id, volume.size, volume.settings.provisioning, held)?)
+    }
+
+    pub fn book_new(&self, volume: &Volume) -> Result<Hold<'_>, NodeError> {
+        self.book(volume, Bytes(0))?.map_err(|why| NodeError::no_room(volume, why))
+    }
+
+    /// As `book`, for a change that is infeasible without the room. A passing shortage is not that.
+    pub fn book_change(&self, before: &Volume, after: &Volume) -> Result<Result<Hold<'_>, NoRoom>, NodeError> {
+        match self.book(after, self.intact_allocation(before)?)? {
+            Err(NoRoom { passing_shortage: Some(why), .. }) => Err(NodeError::unsaved(&self.spec.name, why)),
+            other => Ok(other),
+        }
+    }
+
+    /// For a volume whose record is durable already.
+    pub(super) fn insert(&self, volume: Volume) -> Arc<Volume> {
+        let volume = Arc::new(volume);
+        self.entries.lock().set(volume.id, Some(Entry::Sound(volume.clone())));
+        volume
+    }
+
+    /// Brings the accounts up to date with what the volume takes on the disk.
+    pub fn measure(&self, volume: &Arc<Volume>) {
+        self.enter(volume.id, &Entry::Sound(volume.clone()));
+    }
+
+    /// With what a record of an earlier release leaves out.
+    pub fn needs_of(&self, volume: &Volume) -> Needs {
+        let usual = || self.store.sector_sizes().pop().filter(|_| volume.kind == AccessType::Block);
+        Needs { sector_size: volume.needs.sector_size.or_else(usual), ..volume.needs }
+    }
+
+    /// Refuses a copy that could not be used here, and otherwise gives it its sector size.
+    pub fn admit(&self, copy: Volume) -> Result<Volume, NodeError> {
+        let needs = copy.needs.as_kind(copy.kind);
+        let supported = match copy.kind {
+            AccessType::Mount(kind) if !filesystem::is_supported(kind) => Err(Unmet::Filesystem(kind)),
+            _ => needs.check(Some(&self.store.sector_sizes()), Some(filesystem::kernel_version())),
+        };
+        supported.map_err(|why| NodeError::Unfit { pool: self.spec.name.clone(), why })?;
+        let copy = Volume { needs, ..copy };
+        Ok(Volume { needs: self.needs_of(&copy), ..copy })
+    }
+
+    /// The sound records among these ids.
+    pub fn records(&self, ids: impl RangeBounds<VolumeId>) -> Vec<Arc<Volume>> {
+        self.entries.lock().range(ids).filter_map(|(_, entry)| entry.clone().sound().ok()).collect()
+    }
+
+    /// What the volume's data takes on the disk, if all of it is there. A cut-off expansion adds to it.
+    pub fn intact_allocation(&self, volume: &Volume) -> Result<Bytes, NodeError> {
+        let unreachable =
+            |error: SysError| self.expect_no_fault().err().unwrap_or(NodeError::Damaged(error.to_string()));
+        let footprint = self.store.footprint(volume.id).map_err(unreachable)?;
+        if footprint.length < volume.size {
+            return Err(NodeError::Damaged(format!("its data has {} of {}", footprint.length, volume.size)));
+        }
+        Ok(footprint.allocated)
+    }
+}

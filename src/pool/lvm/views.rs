@@ -1,0 +1,190 @@
+//! LVM's own snapshots: thin ones to keep, and either kind as a view.
+
+use std::{path::PathBuf, sync::Arc};
+
+use super::{LvmPool, tags};
+use crate::{
+    linux::{BlockMap, Device, SysError, filesystem, image::Image, thin_map},
+    pool::{Cut, Hold, Ledger, PoolError, Prepare, Views},
+    volume::{AccessType, Bytes, Filesystem, Provisioning, Version, Volume, VolumeId},
+};
+
+/// The room for what a thick volume overwrites during a copy is this, and a fifth of its size.
+const LEAST_OVERWRITE_ROOM: Bytes = Bytes::mebi(64);
+
+/// How the names of views start.
+pub const PREFIX: &str = "berth_still_";
+
+fn name_of(view: Version) -> String {
+    format!("{PREFIX}{view}")
+}
+
+pub fn parse(name: &str) -> Option<Version> {
+    name.strip_prefix(PREFIX)?.parse().ok().filter(|view| name_of(*view) == name)
+}
+
+fn is_thin(volume: &Volume) -> bool {
+    volume.settings.provisioning == Provisioning::Thin
+}
+
+struct Snapshot<'a> {
+    pool: &'a LvmPool,
+    ledger: &'a Ledger,
+    source: Volume,
+    /// Empty once it is finished.
+    name: String,
+}
+
+impl LvmPool {
+    fn overwrite_extents(&self, source: &Volume, ledger: &Ledger) -> Result<u64, SysError> {
+        let (spare, state) = (ledger.spare(self)?, self.group.state.lock());
+        let wanted = Bytes(source.size.0 / 5).plus(LEAST_OVERWRITE_ROOM);
+        Ok(state.layout.extents(wanted.min(state.layout.free()).min(spare.round_down(state.layout.extent))))
+    }
+
+    /// It stays active: deactivating could pull the device from under a stage.
+    fn activate(&self, id: VolumeId) -> Result<Device, SysError> {
+        self.whole(id)?;
+        self.group.blind_turn().activate(&id.to_string())
+    }
+
+    fn open_device(&self, id: VolumeId, device: &Device, writable: bool) -> Result<Image, SysError> {
+        let (image, mut opened) = (Image::open(&device.path(), writable)?, self.opened.lock());
+        opened.retain(|(_, file)| file.strong_count() > 0);
+        opened.push((id, Arc::downgrade(&image.file)));
+        Ok(image)
+    }
+
+    /// `image` has the data of `volume`, at rest. Where its map cannot be had, all of it is read.
+    fn mapped(&self, image: Image, device: &Device, is_thin: bool, volume: &Volume) -> Image {
+        let map = match volume.kind {
+            _ if is_thin => {
+                let _turn = self.mapping.lock();
+                thin_map::read(device).map(Some)
+            }
+            // A damaged filesystem may take blocks for free that hold data.
+            AccessType::Mount(kind) if volume.filesystem.damage.is_none() => {
+                let size = || device.size().map(|size| size.min(volume.size));
+                image.drop_cache().and_then(|()| filesystem::used_blocks(kind, &image.path, size()?))
+            }
+            _ => Ok(None),
+        };
+        Image {
+            map: map.inspect_err(|error| tracing::warn!(%error, "the whole volume is read")).unwrap_or_default(),
+            ..image
+        }
+    }
+}
+
+impl Views for LvmPool {
+    fn open(&self, id: VolumeId, writable: bool) -> Result<Image, SysError> {
+        self.open_device(id, &self.activate(id)?, writable)
+    }
+
+    fn open_at_rest(&self, volume: &Volume) -> Result<Image, SysError> {
+        let device = self.activate(volume.id)?;
+        Ok(self.mapped(self.open_device(volume.id, &device, false)?, &device, is_thin(volume), volume))
+    }
+
+    fn digest_file(&self, id: VolumeId) -> PathBuf {
+        self.group.dir.join(format!("{id}.digests"))
+    }
+
+    fn differences(&self, base: &Volume, target: &Volume) -> Result<Option<BlockMap>, SysError> {
+        if !is_thin(base) || !is_thin(target) {
+            return Ok(None);
+        }
+        let (base, target, _turn) = (self.activate(base.id)?, self.activate(target.id)?, self.mapping.lock());
+        thin_map::differences(&base, &target).map(Some)
+    }
+
+    /// Device-mapper does not find a btrfs.
+    fn cut_freezes(&self, kind: AccessType) -> bool {
+        kind != AccessType::Mount(Filesystem::Btrfs)
+    }
+
+    fn prepare_cut<'a>(
+        &'a self,
+        source: &Volume,
+        copy: &Volume,
+        ledger: &'a Ledger,
+    ) -> Result<Option<Box<dyn Cut + 'a>>, PoolError> {
+        let name = if is_thin(source) && is_thin(copy) && source.pool == copy.pool {
+            drop(self.turn_with(Bytes(0))?);
+            copy.id.to_string()
+        } else if source.is_snapshot()
+            || self.group.state.lock().layout.missing_disks() > 0
+            || (!is_thin(source) && self.overwrite_extents(source, ledger)? == 0)
+        {
+            return Ok(None);
+        } else {
+            name_of(Version::of(copy.id))
+        };
+        Ok(Some(Box::new(Snapshot { pool: self, ledger, source: source.clone(), name })))
+    }
+
+    fn views(&self) -> Vec<Version> {
+        self.group.state.lock().layout.volumes.keys().filter_map(|name| parse(name)).collect()
+    }
+
+    fn open_view(&self, view: Version, source: &Volume) -> Result<Option<Image>, SysError> {
+        let Some(stored) = self.group.volume(&name_of(view)) else { return Ok(None) };
+        let device = self.group.blind_turn().activate(&name_of(view))?;
+        Ok(Some(self.mapped(Image::open(&device.path(), false)?, &device, !stored.pool.is_empty(), source)))
+    }
+
+    fn drop_view(&self, view: Version) -> Result<(), SysError> {
+        self.group.volume(&name_of(view)).map_or(Ok(()), |_| self.group.turn()?.remove_and_tend(&name_of(view)))
+    }
+
+    /// LVM grows no active origin of a thick snapshot.
+    fn dependent_views(&self, source: VolumeId) -> Vec<Version> {
+        let (state, origin) = (self.group.state.lock(), source.to_string());
+        let thick = state.layout.volumes.iter().filter(|(_, view)| view.origin == origin && view.pool.is_empty());
+        thick.filter_map(|(name, _)| parse(name)).collect()
+    }
+}
+
+impl Cut for Snapshot<'_> {
+    fn shares(&self) -> bool {
+        parse(&self.name).is_none()
+    }
+
+    fn cut(&self) -> Result<(), PoolError> {
+        let Self { pool, ledger, source, name } = self;
+        let mut turn = pool.group.turn()?;
+        let flags = match is_thin(source) {
+            true => "--setactivationskip y".into(),
+            false => format!(
+                "-c 64k -l {}",
+                Some(pool.overwrite_extents(source, ledger)?).filter(|count| *count > 0).ok_or(PoolError::Full)?
+            ),
+        };
+        let origin = pool.group.path_of(&source.id.to_string());
+        let taken = turn.change(&format!("lvcreate --snapshot {flags} --addtag {} -n {name} {origin}", tags::SCRATCH));
+        // An LVM that was killed at its deadline leaves the volume suspended.
+        Ok(taken.inspect_err(|_| drop(turn.reload_devices(false)))?)
+    }
+
+    fn create(self: Box<Self>, copy: &mut Volume, _: &Hold, prepare: Option<Prepare>) -> Result<(), PoolError> {
+        let mut turn = self.pool.group.turn()?;
+        if copy.size > self.pool.whole(copy.id)?.size {
+            turn.change(&format!("lvextend -L {}b {}", copy.size.0, self.pool.group.path_of(&self.name)))?;
+        }
+        turn.tend_thin_pool()?;
+        self.pool.finish(turn, copy, prepare).and_then(|()| self.keep_view())
+    }
+
+    fn keep_view(mut self: Box<Self>) -> Result<(), PoolError> {
+        self.name.clear();
+        Ok(())
+    }
+}
+
+impl Drop for Snapshot<'_> {
+    fn drop(&mut self) {
+        if self.pool.group.volume(&self.name).is_some() {
+            self.pool.discard(&self.name);
+        }
+    }
+}
