@@ -9,7 +9,7 @@ BUILT = cargo $(1) --locked --no-run --message-format json-render-diagnostics | 
 
 export PATH := $(PATH):$(abspath $(TARGET))/helm/bin:$(abspath $(TARGET))/api-server/bin
 
-.PHONY: run install test soak test-guest sanity e2e e2e-failover e2e-lvm conformance e2e-nomad bench lint manifests tools test-tools lvm-tools guest-tools api-server
+.PHONY: run install test soak test-guest test-released sanity e2e e2e-failover e2e-lvm conformance e2e-nomad bench lint manifests tools test-tools lvm-tools guest-tools api-server
 
 run: install
 	$(AS_ROOT) $(PREFIX)/bin/berth serve
@@ -32,6 +32,13 @@ test-guest: guest-tools
 	cargo build --locked --tests
 	tests/guest/run.sh $(TARGET)/debug/berth "$$(go -C sanity tool -n csi-sanity)" \
 	  "$$($(call BUILT,test --test driver,driver))" "$$($(call BUILT,test --test guest,guest))"
+
+# The first release is built from the history, which must be there.
+test-released: test-tools
+	mkdir -p $(TARGET)/released
+	git archive b4005df | tar -x -C $(TARGET)/released
+	cargo build --locked --manifest-path $(TARGET)/released/Cargo.toml --target-dir $(TARGET)/released/target
+	BERTH_RELEASED=$(abspath $(TARGET))/released/target/debug/berth cargo $(CARGO_AS_ROOT) test --locked --test released
 
 sanity: test-tools
 	cargo build --locked --tests
@@ -74,7 +81,7 @@ lint:
 	$(INSTALL_PACKAGES) cc:build-essential shellcheck:shellcheck
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
-	cargo clippy --locked --test guest -- -D warnings
+	cargo clippy --locked --test guest --test released -- -D warnings
 	shellcheck -x .ci/run tests/e2e/lab/node-bin/* $$(git ls-files '*.sh')
 	cc -fsyntax-only -Wall -Wextra -Werror tests/faults/*.c
 	go -C sanity/spec vet .

@@ -21,7 +21,7 @@ done
 cp -L "${files[@]}" "$root/usr/bin/"
 cp /etc/mke2fs.conf "$root/etc/"
 ln -sf mke2fs "$root/usr/bin/mkfs.ext4"
-ln -sf thin_check "$root/usr/bin/thin_dump"
+for name in thin_dump thin_delta; do ln -sf thin_check "$root/usr/bin/$name"; done
 
 # modprobe opens these only when it meets a compressed module, so ldd does not list them.
 for name in liblzma.so.5 libzstd.so.1; do

@@ -10,6 +10,7 @@ mod names;
 mod proxy;
 mod routing;
 mod security;
+mod snapshots;
 mod transfers;
 
 use std::sync::Arc;

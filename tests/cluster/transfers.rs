@@ -255,3 +255,46 @@ fn the_client_waits_with_a_progress_bar() {
     assert!(shown.contains("of 64.00 MiB") && shown.contains("status"), "{shown}");
     assert_eq!(cluster.counts(), [1, 1]);
 }
+
+#[test]
+fn deleting_a_source_cancels_its_transfer() {
+    let (cluster, source) = slow_source();
+    start_copy(&cluster, &copy_on_b(&source.id));
+    cluster.controller.delete(&source.id).unwrap();
+    let refusal = cluster.controller.create_patiently(&copy_on_b(&source.id)).unwrap_err();
+    assert!([FailedPrecondition, NotFound].contains(&refusal.code()), "{refusal}");
+    assert_holds(cluster.nodes[1].log(), &["cancelled", "its source was deleted"]);
+    assert_eq!((count_files(&cluster, 0), count_files(&cluster, 1)), (0, 0));
+}
+
+#[test]
+fn a_reader_that_has_a_base_gets_only_the_difference() {
+    let cluster = Cluster::start(&["64Mi"]);
+    let (berth, source) = (&cluster.controller, cluster.nodes[0].provide(&block("source", 8)));
+    write_much(&source.target, 8, 1).unwrap();
+    let (old, base) = (fs::read(&source.target).unwrap(), berth.snapshot("base", &source.id).unwrap().snapshot_id);
+    let file = fs::File::options().write(true).open(&source.target).unwrap();
+    for (offset, bytes) in [(1 << 20, pattern(2)), (4 << 20, vec![0; 2 << 20])] {
+        std::os::unix::fs::FileExt::write_all_at(&file, &bytes, offset).unwrap();
+    }
+    let target = berth.snapshot("target", &source.id).unwrap().snapshot_id;
+    let offer = |source: &str| {
+        let request = own::OfferRequest { source: source.into(), borrower: "copy".into(), resuming: None };
+        call(AgentClient::new(dial(&cluster, Some("tls/controller"))).offer(request)).unwrap()
+    };
+    let version = offer(&base).version;
+    for (asked, granted, mut copy, sent) in
+        [(version, Some(version), old, MI), (version ^ 1, None, vec![0; 8 << 20], 6 * MI)]
+    {
+        let request = own::ReadRequest { secret: offer(&target).secret, start: 0, end: 8 << 20, base: Some(asked) };
+        let chunks =
+            all_of(call(TransferClient::new(dial(&cluster, Some("tls/node"))).read(request)).unwrap()).unwrap();
+        for chunk in &chunks {
+            let bytes = [&chunk.data[..], &vec![0; chunk.zeros.try_into().unwrap()]].concat();
+            copy[chunk.offset.try_into().unwrap()..][..bytes.len()].copy_from_slice(&bytes);
+            assert_eq!(chunk.base, granted);
+        }
+        assert!(copy == fs::read(&source.target).unwrap());
+        assert_eq!(chunks.iter().map(|chunk| chunk.data.len()).sum::<usize>(), usize::try_from(sent).unwrap());
+    }
+}

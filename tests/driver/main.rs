@@ -5,8 +5,10 @@ mod harness;
 #[path = "../support/mod.rs"]
 mod support;
 
+mod background;
 mod bad_input;
 mod capacity;
+mod changes;
 mod client;
 mod crashes;
 mod create;
@@ -17,6 +19,7 @@ mod faults;
 mod filesystems;
 mod fixtures;
 mod freezes;
+mod groups;
 mod kernels;
 mod limits;
 mod modify;

@@ -18,19 +18,6 @@ pub const POOL_OPTIONS: &str = ",size=2Gi";
 const CALLERS: u64 = 4;
 const NAMES_EACH: usize = 3;
 
-struct Dice(u64);
-
-impl Dice {
-    fn roll(&mut self, sides: u64) -> u64 {
-        self.0 = xxhash_rust::xxh3::xxh3_64(&self.0.to_le_bytes());
-        self.0 % sides
-    }
-
-    fn pick<T, const N: usize>(&mut self, choices: [T; N]) -> T {
-        choices.into_iter().nth(self.roll(N as u64).try_into().unwrap()).unwrap()
-    }
-}
-
 /// What a volume or a snapshot must hold.
 #[derive(Clone)]
 struct Content {

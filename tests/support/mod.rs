@@ -126,3 +126,17 @@ pub fn http_get(address: &str, path: &str) -> Option<String> {
         .ok()?;
     Some(text.split_once("\r\n\r\n")?.1.into())
 }
+
+/// Seeded, so that a failure can be repeated.
+pub struct Dice(pub u64);
+
+impl Dice {
+    pub fn roll(&mut self, sides: u64) -> u64 {
+        self.0 = xxhash_rust::xxh3::xxh3_64(&self.0.to_le_bytes());
+        self.0 % sides
+    }
+
+    pub fn pick<T, const N: usize>(&mut self, choices: [T; N]) -> T {
+        choices.into_iter().nth(self.roll(N as u64).try_into().unwrap()).unwrap()
+    }
+}

@@ -26,6 +26,7 @@ pub struct Server {
     pub args: Vec<String>,
     /// A program, and its arguments, to start `berth` through.
     pub launcher: Vec<&'static str>,
+    pub program: &'static str,
     pub socket: PathBuf,
     name: String,
     process: Option<Child>,
@@ -69,11 +70,20 @@ impl Server {
     pub fn prepare(sandbox: &Arc<Sandbox>, name: &str, args: &[&str]) -> Self {
         let socket = sandbox.path(&format!("{name}.sock"));
         let (args, client) = (args.iter().map(|arg| (*arg).into()).collect(), Client::new(&socket));
-        Self { args, launcher: Vec::new(), socket, name: name.into(), process: None, client, sandbox: sandbox.clone() }
+        Self {
+            args,
+            launcher: Vec::new(),
+            program: BERTH,
+            socket,
+            name: name.into(),
+            process: None,
+            client,
+            sandbox: sandbox.clone(),
+        }
     }
 
     fn command(&self) -> Command {
-        let words: Vec<_> = self.launcher.iter().chain(&[BERTH]).collect();
+        let words: Vec<_> = self.launcher.iter().chain([&self.program]).collect();
         let mut command = Command::new(words[0]);
         command
             .args(&words[1..])
@@ -150,10 +160,29 @@ impl Server {
 
     /// Restarts it so that the file CRASH_AT can kill it. tests/faults/crash_at.c says how.
     pub fn count_steps(&mut self) {
-        if !self.path("crash_at.so").exists() {
-            super::run("cc", &["-shared", "-fPIC", "-o", text(&self.path("crash_at.so")), "tests/faults/crash_at.c"]);
+        self.preload("crash_at");
+    }
+
+    /// Restarts it, with copies at 3 MiB a second until `hurry`.
+    pub fn slow_down(&mut self) {
+        fs::write(self.path("SLOW"), "").unwrap();
+        if self.launcher.is_empty() {
+            self.preload("slow_writes");
         }
-        self.launcher = vec!["env", "LD_PRELOAD=./crash_at.so"];
+    }
+
+    pub fn hurry(&self) {
+        fs::remove_file(self.path("SLOW")).unwrap();
+    }
+
+    fn preload(&mut self, name: &str) {
+        if !self.path("preload.so").exists() {
+            super::run(
+                "cc",
+                &["-shared", "-fPIC", "-o", text(&self.path("preload.so")), &format!("tests/faults/{name}.c")],
+            );
+        }
+        self.launcher = vec!["env", "LD_PRELOAD=./preload.so"];
         self.crash_and_restart();
     }
 
@@ -180,12 +209,17 @@ impl Server {
         self.path("devices").exists()
     }
 
-    /// How many volumes, whole or half-made, the pool holds.
+    /// How many volumes, whole or half-made, and views the pool holds.
     pub fn on_disk_count(&self) -> usize {
         if self.is_on_lvm() {
-            return self.sandbox.lvm("lvs --noheadings -o lv_name -S lv_name=~^[vst]-").lines().count();
+            return self
+                .sandbox
+                .lvm("lvs --noheadings -o lv_name -S lv_name=~^[vst]-||lv_name=~^berth_still")
+                .lines()
+                .count();
         }
-        ["pool/volumes", "pool/scratch"].iter().map(|dir| fs::read_dir(self.path(dir)).unwrap().count()).sum()
+        let count = |dir: &str| fs::read_dir(self.path(dir)).map(Iterator::count);
+        count("pool/volumes").unwrap() + count("pool/scratch").unwrap() + count("pool/views").unwrap_or(0)
     }
 
     /// Of a pool that should be empty, and `size` large.

@@ -149,10 +149,7 @@ impl GroupController for Routed {
         let work = async {
             let (name, sources) = parse_create(asked)?;
             // Whoever has the name judges whether the sources are the same.
-            let taken: Option<VolumeId> = {
-                let _ = &name;
-                None
-            };
+            let taken = self.cluster.directory().group_named(&name);
             let mut links = std::collections::BTreeMap::new();
             for id in taken.map_or(sources, |member| vec![member]) {
                 let link = self.locate(id).await?;
