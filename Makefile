@@ -25,7 +25,7 @@ test: test-tools api-server sanity
 soak: export BERTH_SOAK := 1
 soak: export BERTH_SEED := $(or $(SEED),$(shell date +%s))
 soak: test-tools api-server
-	cargo $(CARGO_AS_ROOT) test --locked --bin berth --test driver --test cluster -- --nocapture fuzz:: faults:: asks_by_pages
+	cargo $(CARGO_AS_ROOT) test --locked --bin berth --test driver --test cluster -- --nocapture fuzz:: faults:: groups:: changes:: ownership:: asks_by_pages
 	$(MAKE) test-guest
 
 test-guest: guest-tools
@@ -70,7 +70,7 @@ e2e-nomad: test-tools
 # With DISK=/dev/NAME, a blank disk that it may overwrite, the lvm figures are real and not emulated.
 bench: guest-tools api-server
 	$(INSTALL_PACKAGES) socat:socat
-	cargo $(CARGO_AS_ROOT) bench --locked --bench compare --bench scale --bench copies --bench admission
+	cargo $(CARGO_AS_ROOT) bench --locked --bench compare --bench scale --bench copies --bench changes --bench admission
 ifdef DISK
 	DISK=$(DISK) cargo $(CARGO_AS_ROOT) bench --locked --bench lvm
 else
@@ -90,7 +90,7 @@ lint:
 	scripts/install-helm.sh $(abspath $(TARGET))/helm
 	for source in generate certManager existing; do \
 	  helm lint --strict --quiet --kube-version 1.34.0 --set tls.source=$$source \
-	    --set snapshots.enabled=true --set failover.requireAcknowledgement=true \
+	    --set snapshots.enabled=true,snapshots.groups=true,snapshots.metadata.enabled=true --set failover.requireAcknowledgement=true \
 	    --set metrics.monitor=true,metrics.alerts=true,metrics.dashboard=true deploy/chart || exit; done
 	scripts/render-manifests.sh | diff deploy/kubernetes/berth.yaml -
 

@@ -1,8 +1,9 @@
-//! The pause that a snapshot causes, and a transfer beside `dd` through TLS.
+//! The pause that a snapshot causes, and a transfer beside `dd` through TLS and beside bare rustls.
 
 #[path = "../tests/support/mod.rs"]
 mod support;
 
+mod bare_tls;
 mod measure;
 
 use std::{
@@ -22,14 +23,6 @@ use support::*;
 
 const ROUNDS: usize = 5;
 const DATA: i64 = GI;
-
-fn write_random(path: &std::path::Path, bytes: i64) {
-    let (file, size) = (format!("--filename={}", text(path)), format!("--size={bytes}"));
-    run(
-        "fio",
-        &["--name=fill", "--rw=write", "--bs=1M", "--direct=1", "--refill_buffers", "--end_fsync=1", &file, &size],
-    );
-}
 
 /// The longest that one flushed 4k write takes during `work`, with a write every 2 ms.
 fn longest_write(file: &File, work: impl FnOnce()) -> f64 {
@@ -96,24 +89,66 @@ fn dd_through_tls(sandbox: &Sandbox, source: &std::path::Path, [from, to]: [&str
     time
 }
 
-fn transfer() {
-    let (sandbox, hosts) = (Arc::new(Sandbox::new()), ["127.77.0.1", "127.77.0.2"]);
+const HOSTS: [&str; 2] = ["127.77.0.1", "127.77.0.2"];
+
+/// The nodes `a` and `b` with their pools in `pools`, and their controller.
+fn cluster(sandbox: &Arc<Sandbox>) -> ([Server; 2], Server) {
     run(BERTH, &["certs", text(&sandbox.path("tls"))]);
-    let addresses = hosts.map(|host| format!("{host}:17443"));
+    let addresses = HOSTS.map(|host| format!("{host}:17443"));
     let nodes = [("a", &addresses[0]), ("b", &addresses[1])].map(|(id, address)| {
-        let pool = format!("default=dir:{id},overcommit=100");
+        let pool = format!("default=dir:pools/{id},overcommit=100");
         Server::launch(
-            &sandbox,
+            sandbox,
             id,
             &["node", "--node-id", id, "--pool", &pool, "--listen", address, "--tls-dir", "tls/node"],
         )
     });
     let berth = Server::launch(
-        &sandbox,
+        sandbox,
         "controller",
         &["controller", "--tls-dir", "tls/controller", "--peer", &addresses.join(",")],
     );
+    (nodes, berth)
+}
 
+/// Returns the time in ms.
+fn copy_to_b(berth: &Server, spec: Spec, source: &str) -> f64 {
+    let start = Instant::now();
+    let copy = berth.create_patiently(&spec.from(source).on(&["b"], &[])).unwrap();
+    let time = milliseconds(start);
+    berth.delete(&copy.volume_id).unwrap();
+    time
+}
+
+fn transfer_in_memory() {
+    println!(
+        "\n1 GiB between pools in memory, median of {ROUNDS}   Berth ms   bare rustls ms   Berth's rate / rustls's"
+    );
+    for filesystem in ["tmpfs", "xfs"] {
+        let sandbox = Arc::new(Sandbox::new());
+        let memory = sandbox.path(if filesystem == "tmpfs" { "pools" } else { "memory" });
+        run("mount", &["--mkdir", "-t", "tmpfs", "-o", "size=8G", "tmpfs", text(&memory)]);
+        if filesystem != "tmpfs" {
+            std::os::unix::fs::symlink(memory.join("disk"), sandbox.path("pools.disk")).unwrap();
+            sandbox.disk("pools", filesystem, 4 * GI);
+        }
+        let ((nodes, berth), spec) =
+            (cluster(&sandbox), |name| Spec::new(name, "block", DATA).with("provisioning", "thin"));
+        let at = nodes[0].provide(&spec("source"));
+        write_random(&at.target, DATA);
+        nodes[0].unmount(&at);
+        let (from, to) = (sandbox.path("pools/a/volumes").join(&at.id).join("data.img"), sandbox.path("pools/bare"));
+        let round =
+            |_| (copy_to_b(&berth, spec("copy"), &at.id), bare_tls::copy(&sandbox.path("tls/node"), &from, &to));
+        let (ours, theirs): (Vec<_>, Vec<_>) = (0..ROUNDS).map(round).unzip();
+        let (ours, theirs) = (median(ours), median(theirs));
+        println!("  {filesystem:44}{ours:8.0}{theirs:17.0}{:26.2}", theirs / ours);
+    }
+}
+
+fn transfer() {
+    let sandbox = Arc::new(Sandbox::new());
+    let (nodes, berth) = cluster(&sandbox);
     println!("\ntransfer, median of {ROUNDS}                   Berth ms   dd through TLS ms   Berth's rate / dd's");
     for (size, data, provisioning) in
         [(GI, DATA, "thick"), (10 * GI, DATA, "thick"), (100 * GI, DATA, "thin"), (100 * GI, DATA / 8, "thin")]
@@ -122,13 +157,12 @@ fn transfer() {
         let at = nodes[0].provide(&spec("source"));
         write_random(&at.target, data);
         nodes[0].unmount(&at);
-        let file = sandbox.path("a/volumes").join(&at.id).join("data.img");
+        let file = sandbox.path("pools/a/volumes").join(&at.id).join("data.img");
         let round = |_| {
-            let start = Instant::now();
-            let copy = berth.create_patiently(&spec("copy").from(&at.id).on(&["b"], &[])).unwrap();
-            let ours = milliseconds(start);
-            berth.delete(&copy.volume_id).unwrap();
-            (ours, if data == DATA { dd_through_tls(&sandbox, &file, hosts) } else { f64::NAN })
+            (
+                copy_to_b(&berth, spec("copy"), &at.id),
+                if data == DATA { dd_through_tls(&sandbox, &file, HOSTS) } else { f64::NAN },
+            )
         };
         let (ours, theirs): (Vec<_>, Vec<_>) = (0..ROUNDS).map(round).unzip();
         let (name, ours, theirs) =
@@ -144,7 +178,12 @@ fn transfer() {
     );
 }
 
+/// Arguments choose among the parts.
 fn main() {
-    transfer();
-    pause();
+    let chosen: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let parts: [(&str, fn()); 3] = [("memory", transfer_in_memory), ("transfer", transfer), ("pause", pause)];
+    parts
+        .iter()
+        .filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|word| word == name))
+        .for_each(|(_, part)| part());
 }

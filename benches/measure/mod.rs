@@ -3,7 +3,7 @@
 
 use std::{path::Path, time::Instant};
 
-use crate::support::Cgroup;
+use crate::support::{Cgroup, run, text};
 
 const FIO_ROUNDS: usize = 3;
 
@@ -14,6 +14,14 @@ pub fn median(mut samples: Vec<f64>) -> f64 {
 
 pub fn milliseconds(start: Instant) -> f64 {
     start.elapsed().as_secs_f64() * 1000.0
+}
+
+pub fn write_random(path: &Path, bytes: i64) {
+    let (file, size) = (format!("--filename={}", text(path)), format!("--size={bytes}"));
+    run(
+        "fio",
+        &["--name=fill", "--rw=write", "--bs=1M", "--direct=1", "--refill_buffers", "--end_fsync=1", &file, &size],
+    );
 }
 
 pub fn rate(job: &serde_json::Value, measure: &str) -> f64 {

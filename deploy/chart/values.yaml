@@ -7,6 +7,7 @@ images:
   provisioner: registry.k8s.io/sig-storage/csi-provisioner:v6.3.0
   resizer: registry.k8s.io/sig-storage/csi-resizer:v2.2.1
   snapshotter: registry.k8s.io/sig-storage/csi-snapshotter:v8.6.0
+  snapshotMetadata: registry.k8s.io/sig-storage/csi-snapshot-metadata:v1.1.0
   registrar: registry.k8s.io/sig-storage/csi-node-driver-registrar:v2.17.0
   pullPolicy: IfNotPresent
   pullSecrets: []
@@ -139,6 +140,16 @@ snapshots:
   className: berth
   default: false
   deletionPolicy: Delete
+  # Snapshots of several claims at one moment. Their class has the same name, default and deletion policy.
+  # auto: if the cluster has the VolumeGroupSnapshot CRDs at v1.
+  groups: auto
+  # Runs the sidecar through which backup tools list changed blocks. It needs the SnapshotMetadataService CRD.
+  metadata:
+    enabled: false
+    # A TLS Secret for the host RELEASE-snapshot-metadata.NAMESPACE.svc, and its authority in PEM.
+    # Empty makes both at install, and keeps them across upgrades.
+    tlsSecret: ""
+    caCert: ""
 
 # A class change leaves the keys that it does not name as they are, so each of these names the same ones.
 volumeAttributesClasses:

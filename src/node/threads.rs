@@ -13,6 +13,8 @@ use crate::{
 /// Of the 512 that tokio has. The rest serve copies, and calls that are about no one pool.
 const FOR_POOLS: usize = 384;
 const MOST_FOR_ONE_USE: usize = 64;
+/// More would only share the same disks, and each takes a thread and two buffers.
+const MOST_COPIES: usize = 16;
 const GLANCE: Duration = Duration::from_millis(100);
 
 /// Calls that are stuck in one of these leave threads for the others.
@@ -23,11 +25,15 @@ pub enum Work {
     Read,
 }
 
-pub struct Threads([Arc<Semaphore>; 3]);
+pub struct Threads {
+    calls: [Arc<Semaphore>; 3],
+    pub copies: Arc<Semaphore>,
+}
 
 impl Threads {
     pub fn for_one_of(pools: usize) -> Self {
-        Self([(); 3].map(|()| Arc::new(Semaphore::new((FOR_POOLS / 3 / pools.max(1)).clamp(1, MOST_FOR_ONE_USE)))))
+        let share = (FOR_POOLS / 3 / pools.max(1)).clamp(1, MOST_FOR_ONE_USE);
+        Self { calls: [(); 3].map(|()| Semaphore::new(share).into()), copies: Semaphore::new(MOST_COPIES).into() }
     }
 }
 
@@ -41,7 +47,7 @@ impl PoolSlot {
         };
         let permit = tokio::select! {
             biased;
-            permit = self.threads.0[work as usize].clone().acquire_owned() => permit.ok(),
+            permit = self.threads.calls[work as usize].clone().acquire_owned() => permit.ok(),
             () = hung => None,
         };
         let refusal = || NodeError::PoolFailed { pool: self.spec.name.clone(), why: OpenError::Silent.to_string() };

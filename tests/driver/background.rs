@@ -135,7 +135,7 @@ fn a_snapshot_whose_view_is_lost_fails_for_good() {
     let cut = berth.begin_snapshot("moment", &source.id).unwrap();
     if berth.is_on_lvm() {
         // More than its view has room for.
-        write_much(&source.target, 105, 2).unwrap();
+        write_much(&source.target, 96, 2).unwrap();
     } else {
         berth.kill();
         fs::remove_dir_all(berth.path("pool/views")).unwrap();

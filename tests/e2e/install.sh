@@ -6,7 +6,8 @@ export STATE=${TMPDIR:-/tmp}/berth-e2e.$$
 . tests/e2e/check.sh
 . tests/e2e/workloads.sh
 
-declare -A sidecars=([provisioner]=csi-provisioner [resizer]=csi-resizer [snapshotter]=csi-snapshotter [registrar]=csi-node-driver-registrar)
+declare -A sidecars=([provisioner]=csi-provisioner [resizer]=csi-resizer [snapshotter]=csi-snapshotter [registrar]=csi-node-driver-registrar
+  [snapshotMetadata]=csi-snapshot-metadata)
 read -ra chart_flags <<<"${suite_flags:-} ${E2E_HELM_FLAGS:-}"
 reach=()
 kube() { "${reach[@]}" kubectl "$@"; }
@@ -44,10 +45,11 @@ driver_is_up() {
 install_snapshot_api() {
   local module crds
   module=$(go mod download -json github.com/kubernetes-csi/external-snapshotter/client/v8@v8.6.0 | jq -er .Dir)
-  crds=$(printf '%s,' "$module"/config/crd/snapshot.*.yaml)
+  crds=$(printf '%s,' "$module"/config/crd/{group,}snapshot.*.yaml)
   kube apply -f "${crds%,}" >/dev/null
   kube wait --for condition=Established -f "${crds%,}" >/dev/null
-  daemon cp snapshots snapshot-controller --kubeconfig "$STATE/admin.conf" --kube-api-qps 100 --kube-api-burst 200
+  daemon cp snapshots snapshot-controller --kubeconfig "$STATE/admin.conf" --kube-api-qps 100 --kube-api-burst 200 \
+    --feature-gates=CSIVolumeGroupSnapshot=true
 }
 
 # on_hosts SCRIPT: runs it on each node, among the node's processes, with the pool at /pool.
@@ -93,11 +95,11 @@ start_lab() {
     "$program" --version
     install -D "$(command -v "$program")" "$STATE/rootfs/$role/usr/bin/$program"
     add_libraries "$STATE/rootfs/$role" "$(command -v "$program")"
-    image "$role" "$STATE/rootfs/$role" "\"Entrypoint\":[\"$program\"]"
+    image "${role,,}" "$STATE/rootfs/$role" "\"Entrypoint\":[\"$program\"]"
   done
   for role in berth "${!sidecars[@]}"; do
-    load "$role"
-    chart_flags+=(--set "images.$role=localhost/$role:dev")
+    load "${role,,}"
+    chart_flags+=(--set "images.$role=localhost/${role,,}:dev")
   done
 }
 

@@ -19,6 +19,8 @@ scenario a_reinstall_finds_the_data
 scenario a_busy_database_is_restored_and_cloned_on_the_other_node
 scenario a_claim_whose_size_was_rounded_up_is_restored_at_that_size
 scenario a_snapshot_that_does_not_fit_can_be_deleted
+scenario a_group_snapshot_keeps_the_order_of_two_claims
+[ -n "${KUBECONFIG:-}" ] || scenario a_backup_tool_lists_changed_blocks_through_the_sidecar
 scenario a_claim_deleted_by_mistake_is_undeleted
 scenario a_leak_is_swept
 scenario node_groups_get_their_own_pools

@@ -83,3 +83,19 @@ livenessProbe:
 {{- $enabled := toString .Values.snapshots.enabled }}
 {{- if or (eq $enabled "true") (and (eq $enabled "auto") (.Capabilities.APIVersions.Has "snapshot.storage.k8s.io/v1/VolumeSnapshotClass")) }}yes{{ end }}
 {{- end }}
+
+{{/* Empty where there are no group snapshots. The values of an earlier release have no such key. */}}
+{{- define "berth.groups" -}}
+{{- $enabled := toString (dig "groups" "auto" .Values.snapshots) }}
+{{- $found := .Capabilities.APIVersions.Has "groupsnapshot.storage.k8s.io/v1/VolumeGroupSnapshotClass" }}
+{{- if include "berth.snapshots" . }}{{ if or (eq $enabled "true") (and (eq $enabled "auto") $found) }}yes{{ end }}
+{{- else if eq $enabled "true" }}{{ fail "snapshots.groups needs snapshots: install the VolumeSnapshot CRDs, or set snapshots.enabled" }}{{ end }}
+{{- end }}
+
+{{/* The metadata sidecar's TLS Secret. Empty where it does not run. */}}
+{{- define "berth.metadataSecret" -}}
+{{- if dig "metadata" "enabled" false .Values.snapshots }}
+{{- if not (include "berth.snapshots" .) }}{{ fail "snapshots.metadata needs snapshots: install the VolumeSnapshot CRDs, or set snapshots.enabled" }}{{ end }}
+{{- .Values.snapshots.metadata.tlsSecret | default (printf "%s-snapshot-metadata-tls" .Release.Name) }}
+{{- end }}
+{{- end }}

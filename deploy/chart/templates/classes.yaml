@@ -46,13 +46,17 @@ parameters:
 {{- end }}
 {{- end }}
 {{- if and (include "berth.snapshots" .) .Values.snapshots.className }}
+{{- $kinds := dict "snapshot" "VolumeSnapshotClass" }}
+{{- if include "berth.groups" . }}{{ $_ := set $kinds "groupsnapshot" "VolumeGroupSnapshotClass" }}{{ end }}
+{{- range $group, $kind := $kinds }}
 ---
-apiVersion: snapshot.storage.k8s.io/v1
-kind: VolumeSnapshotClass
+apiVersion: {{ $group }}.storage.k8s.io/v1
+kind: {{ $kind }}
 metadata:
-  name: {{ .Values.snapshots.className | quote }}
+  name: {{ $.Values.snapshots.className | quote }}
   annotations:
-    snapshot.storage.kubernetes.io/is-default-class: {{ .Values.snapshots.default | quote }}
-driver: {{ .Values.driverName }}
-deletionPolicy: {{ .Values.snapshots.deletionPolicy }}
+    {{ $group }}.storage.kubernetes.io/is-default-class: {{ $.Values.snapshots.default | quote }}
+driver: {{ $.Values.driverName }}
+deletionPolicy: {{ $.Values.snapshots.deletionPolicy }}
+{{- end }}
 {{- end }}

@@ -122,12 +122,37 @@ spec:
         - name: snapshotter
           image: {{ .Values.images.snapshotter | quote }}
           {{- /* A snapshot that is deleted just as it is cut can be overlooked until the next resync. */}}
-          {{- include "berth.sidecar" (list . 9810 (list "--extra-create-metadata" "--resync-period=1m")) | trim | nindent 10 }}
+          {{- $flags := list "--extra-create-metadata" "--resync-period=1m" }}
+          {{- if include "berth.groups" . }}{{ $flags = append $flags "--feature-gates=CSIVolumeGroupSnapshot=true" }}{{ end }}
+          {{- include "berth.sidecar" (list . 9810 $flags) | trim | nindent 10 }}
+        {{- end }}
+        {{- if include "berth.metadataSecret" . }}
+        - name: snapshot-metadata
+          image: {{ .Values.images.snapshotMetadata | quote }}
+          imagePullPolicy: {{ .Values.images.pullPolicy }}
+          args:
+            - --csi-address=/csi/csi.sock
+            - --port=50051
+            - --http-endpoint=:9811
+            - --tls-cert=/etc/metadata/tls.crt
+            - --tls-key=/etc/metadata/tls.key
+          readinessProbe:
+            httpGet: {path: /health, port: 9811}
+          resources:
+            {{- toYaml $sidecars.resources | nindent 12 }}
+          securityContext:
+            {{- include "berth.unprivileged" . | nindent 12 }}
+          volumeMounts:
+            - {name: socket, mountPath: /csi}
+            - {name: metadata, mountPath: /etc/metadata, readOnly: true}
         {{- end }}
       volumes:
         - {name: socket, emptyDir: {}}
         - {name: tls, secret: {secretName: {{ include "berth.secret" $self | quote }}, defaultMode: 288}}
         - {name: sweeper, secret: {secretName: {{ include "berth.secret" (list . "sweeper") | quote }}, defaultMode: 288, optional: true}}
+        {{- with include "berth.metadataSecret" . }}
+        - {name: metadata, secret: {secretName: {{ quote . }}, defaultMode: 288}}
+        {{- end }}
 {{- if gt (int .Values.controller.replicas) 1 }}
 ---
 apiVersion: policy/v1

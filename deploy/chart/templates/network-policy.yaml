@@ -48,4 +48,8 @@ spec:
     - ports:
         - {port: 9443, protocol: TCP}
     {{- end }}
+    {{- if include "berth.metadataSecret" . }}
+    - ports:
+        - {port: 50051, protocol: TCP}
+    {{- end }}
 {{- end }}

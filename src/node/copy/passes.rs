@@ -7,7 +7,7 @@ use super::{
     Job, Target, View,
     digests::{ChangedBlocks, Digests},
     source::{Source, WriteMarks, marks, written_under_freeze},
-    start::spawn,
+    start::spawn_local,
     target::VolumeTarget,
 };
 use crate::{
@@ -37,7 +37,7 @@ struct Before {
 }
 
 pub fn start(node: &Arc<Node>, copies: Vec<Arc<Volume>>) {
-    spawn(node, copies, None, |node, job, copies| {
+    spawn_local(node, copies, |node, job, copies| {
         run(node, job, copies).map_err(|error| match error {
             NodeError::NotFound(_) => NodeError::CannotCopy("its source was deleted".into()),
             NodeError::System(_) | NodeError::Unsaved { .. } | NodeError::Damaged(_) => {

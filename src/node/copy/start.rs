@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use nix::errno::Errno;
+use tokio::sync::Semaphore;
 
 use super::{
     Bandwidth, Job, Offer, Target, View,
@@ -26,16 +27,23 @@ pub struct RemoteView {
     pub bandwidth: Option<Arc<Bandwidth>>,
 }
 
-pub(super) fn spawn(
-    node: &Arc<Node>,
-    copies: Vec<Arc<Volume>>,
-    bandwidth: Option<Arc<Bandwidth>>,
-    work: impl FnOnce(&Arc<Node>, &Job, &[Arc<Volume>]) -> Result<(), NodeError> + Send + 'static,
-) {
-    let (job, node, span) = (Job::new(node, bandwidth), node.clone(), tracing::Span::current());
+/// Within one node, where the copy's pool lets a few run at once.
+pub(super) fn spawn_local(node: &Arc<Node>, copies: Vec<Arc<Volume>>, work: impl Fill) {
+    let slot = copies.first().and_then(|copy| node.pools.slot_of(copy.id));
+    spawn(node, Job::new(node, None), slot.map(|slot| slot.threads.copies.clone()), copies, work);
+}
+
+pub(super) trait Fill:
+    FnOnce(&Arc<Node>, &Job, &[Arc<Volume>]) -> Result<(), NodeError> + Send + 'static
+{
+}
+impl<T: FnOnce(&Arc<Node>, &Job, &[Arc<Volume>]) -> Result<(), NodeError> + Send + 'static> Fill for T {}
+
+fn spawn(node: &Arc<Node>, job: Job, turns: Option<Arc<Semaphore>>, copies: Vec<Arc<Volume>>, work: impl Fill) {
+    let (node, span, stop) = (node.clone(), tracing::Span::current(), job.stop.clone());
     copies.iter().for_each(|copy| node.jobs.begin(copy.id, &job));
-    tokio::task::spawn_blocking(move || {
-        let (_entered, outcome) = (span.enter(), work(&node, &job, &copies));
+    let run = move || {
+        let (_entered, outcome) = (span.enter(), job.expect_wanted().and_then(|()| work(&node, &job, &copies)));
         for id in copies.iter().map(|copy| copy.id) {
             match &outcome {
                 Ok(()) => tracing::info!(%id, "the copy is whole"),
@@ -44,12 +52,19 @@ pub(super) fn spawn(
             node.jobs.end(id, outcome.as_ref().err());
         }
         node.announce_change();
+    };
+    tokio::spawn(async move {
+        let _turn = match turns {
+            Some(turns) => stop.run_until_cancelled(turns.acquire_owned()).await,
+            None => None,
+        };
+        tokio::task::spawn_blocking(run).await
     });
 }
 
 impl LockedVolume<'_> {
     pub fn start_transfer(&self, RemoteView { mut view, bandwidth, .. }: RemoteView) -> Arc<Volume> {
-        spawn(self.node(), vec![self.record()], bandwidth, move |node, job, copies| {
+        spawn(self.node(), Job::new(self.node(), bandwidth), None, vec![self.record()], move |node, job, copies| {
             let mut target = VolumeTarget::open(node, job, &copies[0])?;
             let rest = target.rest();
             target.verifies = true;
@@ -63,11 +78,11 @@ impl LockedVolume<'_> {
         match self.state().progress() {
             None => {}
             Some(progress) if progress.version == Some(Version::of(self.id)) => {
-                spawn(self.node(), vec![self.record()], None, |node, job, copies| {
+                spawn_local(self.node(), vec![self.record()], |node, job, copies| {
                     copy_view(node, job, &copies[0]).or_else(|error| give_up(node, job, &copies[0], error))
                 });
             }
-            Some(_) => spawn(self.node(), vec![self.record()], None, |node, job, copies| {
+            Some(_) => spawn_local(self.node(), vec![self.record()], |node, job, copies| {
                 let (_, snapshot) = node.ready(copies[0].source.ok_or(NodeError::Interrupted)?)?;
                 let mut target = VolumeTarget::open(node, job, &copies[0])?;
                 let rest = target.rest();

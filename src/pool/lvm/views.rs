@@ -129,7 +129,13 @@ impl Views for LvmPool {
 
     fn open_view(&self, view: Version, source: &Volume) -> Result<Option<Image>, SysError> {
         let Some(stored) = self.group.volume(&name_of(view)) else { return Ok(None) };
-        let device = self.group.blind_turn().activate(&name_of(view))?;
+        let mut turn = self.group.blind_turn();
+        if stored.pool.is_empty() {
+            // A thick snapshot is activated only with its origin.
+            turn.activate(&stored.origin)?;
+        }
+        let device = turn.activate(&name_of(view))?;
+        drop(turn);
         Ok(Some(self.mapped(Image::open(&device.path(), false)?, &device, !stored.pool.is_empty(), source)))
     }
 
