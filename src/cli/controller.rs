@@ -130,11 +130,12 @@ pub fn run(args: ControllerArgs) -> Outcome {
         let routed =
             Routed { cluster: cluster.clone(), calls: calls.clone(), kubernetes: kubernetes.clone(), warnings };
         match kubernetes.clone() {
-            Some(kubernetes) => drop(tokio::spawn(routed.clone().hear_petitions(kubernetes, links))),
+            Some(kubernetes) => drop(tokio::spawn(routed.clone().answer_stages(kubernetes.ownership.clone(), links))),
             None => drop(links),
         }
         if let Some((kubernetes, configuration)) = kubernetes.zip(args.kubernetes.webhook.clone()) {
-            tokio::spawn(Webhook { kubernetes, configuration }.serve(args.kubernetes.webhook_listen.listen().await?));
+            let webhook = Webhook { admission: kubernetes.admission.clone(), configuration };
+            tokio::spawn(webhook.serve(args.kubernetes.webhook_listen.listen().await?));
         }
         args.server.serve_metrics(registry).await?;
         Ok(args.server.endpoint.serve(routed.socket_routes(args.server.driver_name.clone()), stop).await?)

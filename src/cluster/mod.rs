@@ -24,19 +24,19 @@ pub use listener::Listener;
 pub use name_holds::NameHolds;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 pub use protocol::{CreateCall, Replacement, Verdict, VerdictKind};
-pub use reports::{CopyState, PoolReport, VolumeReport};
+pub use reports::{CopyState, Holding, PoolReport, VolumeReport};
 pub use tls::{Credentials, Identity};
 use tokio::{sync::mpsc, task::JoinSet, time::timeout};
 
 use crate::{
     node::Locks,
-    volume::{Bytes, IdType, Location, PoolName, Provisioning, Segment, Unmet, VolumeId, VolumeName},
+    volume::{Bytes, IdType, Location, PoolName, Provisioning, Segment, VolumeId, VolumeName},
 };
 
 /// For a node with a hung disk, which still answers pings.
 const SURVEY_DEADLINE: Duration = Duration::from_secs(30);
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum RouteError {
     /// The node's own answer, to be passed on as it is.
     #[error(transparent)]
@@ -50,7 +50,7 @@ pub enum RouteError {
     #[error("accessibility_requirements allow no node that has the pool \"{0}\"")]
     NoNode(PoolName),
     #[error("the pool \"{pool}\" on the node {node} cannot take the volume: {why}")]
-    Unfit { node: Location, pool: PoolName, why: Unmet },
+    Unfit { node: Location, pool: PoolName, why: String },
     #[error(transparent)]
     Conflict(Conflict),
     #[error("there is no such {0}")]

@@ -3,15 +3,16 @@
 use std::time::Duration;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
-use kube::{Client, Config, Resource, api::ListParams, core::Request};
+use kube::{Api, Client, Config, Resource, api::ListParams, core::Request};
 use serde::{Deserialize, de::DeserializeOwned};
 
+use super::caches::Slim;
 use crate::cluster::root_cause;
 
 const DEADLINE: Duration = Duration::from_secs(10);
 const PAGE: u32 = 500;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum ApiError {
     #[error("no configuration for the Kubernetes API: {0}")]
     Unconfigured(String),
@@ -43,6 +44,11 @@ pub async fn ask<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T, Ap
         kube::Error::Api(status) => ApiError::Refused { code: status.code, message: status.message },
         other => ApiError::Failed(root_cause(&other)),
     })
+}
+
+/// An object that has no namespace.
+pub async fn get<T: Slim>(client: &Client, name: &str) -> Result<Option<T>, ApiError> {
+    Ok(ask(Api::<T::Full>::all(client.clone()).get_opt(name)).await?.map(T::of))
 }
 
 #[derive(Deserialize)]

@@ -10,45 +10,65 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::Time,
     jiff::Timestamp,
 };
-use kube::{Api, api::ObjectMeta};
+use kube::{Api, Client, api::ObjectMeta};
 use parking_lot::Mutex;
 
-use super::{Kubernetes, api};
+use super::api;
 
-pub enum Tone {
-    Normal,
-    Warning,
+/// Until when each subject rests.
+#[derive(Default)]
+pub struct Pauses(Mutex<HashMap<String, Instant>>);
+
+impl Pauses {
+    /// False while an earlier pause of this subject lasts.
+    pub fn begin(&self, subject: String, pause: Duration) -> bool {
+        let (now, mut all) = (Instant::now(), self.0.lock());
+        all.retain(|_, until| *until > now);
+        !all.contains_key(&subject) && all.insert(subject, now + pause).is_none()
+    }
+
+    pub fn lasts(&self, subject: &str) -> bool {
+        self.0.lock().get(subject).is_some_and(|until| *until > Instant::now())
+    }
 }
 
-/// Until when each subject stays silent.
-pub type Told = Mutex<HashMap<String, Instant>>;
+pub struct Events {
+    pub client: Client,
+    pub driver_name: String,
+    pub pauses: Pauses,
+}
 
-impl Kubernetes {
+fn name_of(object: Option<&ObjectReference>) -> &str {
+    object.and_then(|object| object.name.as_deref()).unwrap_or_default()
+}
+
+impl Events {
     /// True at most once in `pause` for one subject.
-    pub(super) fn is_news(&self, subject: String, pause: Duration) -> bool {
-        let (now, mut told) = (Instant::now(), self.told.lock());
-        told.retain(|_, until| *until > now);
-        let is_news = !told.contains_key(&subject);
-        told.entry(subject).or_insert(now + pause);
-        is_news
+    pub fn is_news(&self, subject: String, pause: Duration) -> bool {
+        self.pauses.begin(subject, pause)
+    }
+
+    pub async fn note(&self, about: Option<&ObjectReference>, reason: &str, message: String) {
+        tracing::info!(reason, object = name_of(about), "{message}");
+        self.create(about, "Normal", reason, message).await;
+    }
+
+    pub async fn warn(&self, about: Option<&ObjectReference>, reason: &str, message: String) {
+        tracing::warn!(reason, object = name_of(about), "{message}");
+        self.create(about, "Warning", reason, message).await;
     }
 
     /// A failure is only logged: no work waits on being reported.
-    pub(super) async fn tell(&self, about: Option<&ObjectReference>, tone: Tone, reason: &str, message: String) {
-        let name = about.and_then(|about| about.name.clone()).unwrap_or_default();
-        match tone {
-            Tone::Normal => tracing::info!(reason, object = name, "{message}"),
-            Tone::Warning => tracing::warn!(reason, object = name, "{message}"),
-        }
+    async fn create(&self, about: Option<&ObjectReference>, kind: &str, reason: &str, message: String) {
         let Some(about) = about else { return };
         let now = Some(Time(Timestamp::now()));
         let event = Event {
             metadata: ObjectMeta { generate_name: Some("berth-".into()), ..Default::default() },
             involved_object: about.clone(),
-            type_: Some(if matches!(tone, Tone::Normal) { "Normal" } else { "Warning" }.into()),
+            type_: Some(kind.into()),
             reason: Some(reason.into()),
             message: Some(message),
-            source: Some(EventSource { component: Some(self.options.driver_name.clone()), host: None }),
+            source: Some(EventSource { component: Some(self.driver_name.clone()), host: None }),
             first_timestamp: now.clone(),
             last_timestamp: now,
             count: Some(1),

@@ -6,7 +6,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use k8s_openapi::api::{
@@ -14,17 +14,21 @@ use k8s_openapi::api::{
     policy::v1::PodDisruptionBudget,
 };
 use kube::{
-    Api, Resource,
-    api::{DeleteParams, ListParams, Patch, Preconditions},
+    Api, Client, Resource,
+    api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions},
 };
 use serde_json::json;
 
 use super::{
-    ApiError, Kubernetes, api,
-    cache::Slim,
-    objects::{GUARDED, Pv, Workload},
+    ApiError, api,
+    caches::{Caches, GUARDED, Host, Pv, Slim, Workload},
+    events::Pauses,
+    ownership::highest_claim,
 };
-use crate::volume::{Digest, Location, VolumeId};
+use crate::{
+    cluster::{Cluster, VolumeReport},
+    volume::{Digest, Location, VolumeId},
+};
 
 const LABEL: &str = "berth.csi.local/guard";
 /// A guard that cannot start must not keep a workload from starting.
@@ -37,40 +41,52 @@ const BUDGET_CHECK_PAUSE: Duration = Duration::from_secs(60);
 
 type Ids = BTreeSet<VolumeId>;
 
-fn guard_name(template: &str, node: &str) -> String {
-    format!("{template}-{}", Digest::of(node))
-}
-
 fn spell(ids: &Ids) -> String {
     ids.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")
 }
 
-impl Kubernetes {
+pub struct Guards {
+    pub client: Client,
+    pub cluster: Arc<Cluster>,
+    pub caches: Arc<Caches>,
+    pub namespace: String,
+    /// The PodTemplate's name.
+    pub template: String,
+    pub pauses: Pauses,
+}
+
+impl Guards {
+    fn name_on(&self, node: &str) -> String {
+        format!("{}-{}", self.template, Digest::of(node))
+    }
+
+    /// The node's guard by the cache, and what it lists.
+    fn guard_on(&self, node: &str) -> (Option<Arc<Workload>>, Ids) {
+        let guard = self.caches.pods.get(&self.namespace, &self.name_on(node));
+        let listed = guard.as_ref().and_then(|guard| guard.guarded.clone()).unwrap_or_default();
+        (guard, listed)
+    }
+
     fn own<K: Resource<DynamicType = (), Scope = k8s_openapi::NamespaceResourceScope>>(&self) -> Api<K> {
-        Api::namespaced(self.client.clone(), &self.options.namespace)
+        Api::namespaced(self.client.clone(), &self.namespace)
     }
 
     /// A drain lists its pods once, and evicts a Pending one whatever its budget. So the guard runs first.
-    pub(super) async fn guard_before_use(&self, id: VolumeId, node: &Location) {
-        let Some((template, host)) = self.options.guard_template.as_ref().zip(self.cached_host(node)) else {
-            return;
-        };
-        if self.cached_deed(id).is_some_and(|pv| self.serves_a_daemon(&pv)) {
+    pub async fn before_use(&self, id: VolumeId, node: &Location) {
+        let Some(host) = self.caches.host_at(node) else { return };
+        if self.caches.pv_of(id).is_some_and(|pv| self.serves_a_daemon(&pv)) {
             return;
         }
         let mut failure = None;
         let ensure = async {
             loop {
-                let guard = self.pods.get(&self.options.namespace, &guard_name(template, &host.name));
-                let listed = guard.as_ref().and_then(|guard| guard.guarded.clone()).unwrap_or_default();
-                match self.set_guard(template, &host.name, guard.as_deref(), &(&listed | &Ids::from([id]))).await {
-                    Ok(())
-                        if listed.contains(&id)
-                            && guard.is_some_and(|guard| guard.is_running && !guard.is_terminating) =>
-                    {
-                        return;
-                    }
-                    outcome => failure = outcome.err(),
+                let (guard, listed) = self.guard_on(&host.name);
+                failure = self.set_guard(&host.name, guard.as_deref(), &(&listed | &Ids::from([id]))).await.err();
+                if failure.is_none()
+                    && listed.contains(&id)
+                    && guard.is_some_and(|it| it.is_running && !it.is_terminating)
+                {
+                    return;
                 }
                 tokio::time::sleep(if failure.is_some() { POLL * 10 } else { POLL }).await;
             }
@@ -81,25 +97,17 @@ impl Kubernetes {
     }
 
     /// One step towards a guard that lists `wanted`. Losing a race with another controller is no error.
-    async fn set_guard(
-        &self,
-        template: &str,
-        node: &str,
-        guard: Option<&Workload>,
-        wanted: &Ids,
-    ) -> Result<(), ApiError> {
-        let (pods, name) = (self.own::<Pod>(), guard_name(template, node));
+    async fn set_guard(&self, node: &str, guard: Option<&Workload>, wanted: &Ids) -> Result<(), ApiError> {
+        let (pods, name) = (self.own::<Pod>(), self.name_on(node));
         let outcome = match guard {
-            None => self.create_guard(template, node, wanted).await,
+            None => self.create_guard(node, wanted).await,
             Some(guard) if wanted.is_empty() || guard.is_finished || self.is_outdated(guard, node) => {
                 let unchanged = Preconditions { uid: None, resource_version: guard.reference.resource_version.clone() };
-                let deleted =
-                    api::ask(pods.delete(&name, &DeleteParams::default().grace_period(0).preconditions(unchanged)))
-                        .await;
-                if deleted.is_ok() && !wanted.is_empty() {
-                    self.create_guard(template, node, wanted).await
-                } else {
-                    deleted.map(drop)
+                match api::ask(pods.delete(&name, &DeleteParams::default().grace_period(0).preconditions(unchanged)))
+                    .await
+                {
+                    Ok(_) if !wanted.is_empty() => self.create_guard(node, wanted).await,
+                    deleted => deleted.map(drop),
                 }
             }
             Some(guard) if guard.guarded.as_ref() != Some(wanted) => {
@@ -116,17 +124,17 @@ impl Kubernetes {
     /// One from the first release is replaced, but not during a drain, which would slip through the gap.
     fn is_outdated(&self, guard: &Workload, node: &str) -> bool {
         guard.tolerates_disruption
-            && self.hosts.get("", node).is_some_and(|host| !host.is_draining())
+            && self.caches.hosts.get("", node).is_some_and(|host| !host.is_draining())
             // An admission plug-in may give every pod that toleration.
-            && self.is_news(format!("outdated guard {node}"), REPLACEMENT_PAUSE)
+            && self.pauses.begin(format!("outdated guard {node}"), REPLACEMENT_PAUSE)
     }
 
-    async fn create_guard(&self, template: &str, node: &str, ids: &Ids) -> Result<(), ApiError> {
+    async fn create_guard(&self, node: &str, ids: &Ids) -> Result<(), ApiError> {
         // A quota or kubelet may turn every guard away.
-        if !self.is_news(format!("guard {node}"), CREATE_PAUSE) {
+        if !self.pauses.begin(format!("guard {node}"), CREATE_PAUSE) {
             return Ok(());
         }
-        let (name, template) = (guard_name(template, node), api::ask(self.own::<PodTemplate>().get(template)).await?);
+        let (name, template) = (self.name_on(node), api::ask(self.own::<PodTemplate>().get(&self.template)).await?);
         // kubectl drain refuses a pod with no controller. This one also takes the guards along at an uninstall.
         let owner = template.controller_owner_ref(&());
         let template = template.template.unwrap_or_default();
@@ -146,7 +154,7 @@ impl Kubernetes {
     /// The budget belongs to the guard, and goes with it. A new guard takes over one that is still there.
     async fn ensure_budget(&self, guard: &Workload) -> Result<(), ApiError> {
         let subject = format!("budget {:?}", guard.reference.uid);
-        if self.told.lock().get(&subject).is_some_and(|until| *until > Instant::now()) {
+        if self.pauses.lasts(&subject) {
             return Ok(());
         }
         let budget = Patch::Apply(json!({
@@ -155,53 +163,45 @@ impl Kubernetes {
             "metadata": {"name": guard.name, "labels": {LABEL: Digest::of(&guard.name).to_string()}, "ownerReferences": [{"apiVersion": "v1", "kind": "Pod", "name": guard.name, "uid": guard.reference.uid}]},
             "spec": {"minAvailable": 1, "selector": {"matchLabels": {LABEL: Digest::of(&guard.name).to_string()}}},
         }));
-        let applied = api::ask(self.own::<PodDisruptionBudget>().patch(
-            &guard.name,
-            &kube::api::PatchParams::apply("berth").force(),
-            &budget,
-        ))
-        .await;
-        applied.map(|_| _ = self.is_news(subject, BUDGET_CHECK_PAUSE))
+        let (budgets, params) = (self.own::<PodDisruptionBudget>(), PatchParams::apply("berth").force());
+        api::ask(budgets.patch(&guard.name, &params, &budget)).await?;
+        self.pauses.begin(subject, BUDGET_CHECK_PAUSE);
+        Ok(())
     }
 
     fn serves_a_daemon(&self, pv: &Pv) -> bool {
-        self.users_of(pv).iter().any(|pod| pod.is_daemon)
+        self.caches.users_of(pv).iter().any(|pod| pod.is_daemon)
     }
 
     /// Both ends of a move hold the volume, from when the copy is whole until the new owner has confirmed.
     fn is_held_by(&self, pv: &Pv, node: &Location) -> bool {
         let Some(id) = pv.id.filter(|_| !pv.is_deleted && !self.serves_a_daemon(pv)) else { return false };
-        let has_arrived =
-            self.cluster.directory().copies(id).iter().any(|copy| copy.holder == *node && copy.has_arrived());
-        has_arrived
-            || [self.reported_title(id), pv.implied_title()].into_iter().flatten().any(|title| title.node == *node)
+        let directory = self.cluster.directory();
+        let copies = directory.copies(id);
+        copies.iter().any(|copy| copy.holder == *node && copy.has_arrived())
+            || [highest_claim(copies), pv.implied_owner()].into_iter().flatten().any(|owner| owner.node == *node)
     }
 
     /// Returns the volumes that hold up a drain although no pod wants them.
-    pub(super) async fn tend_guards(&self, unpinned: &[Arc<Pv>]) -> Vec<Arc<Pv>> {
-        let (Some(template), mut stranded) = (&self.options.guard_template, Vec::new()) else { return Vec::new() };
+    pub async fn tend(&self, unpinned: &[Arc<Pv>]) -> Vec<Arc<Pv>> {
         let is_guard = |pod: &Workload| {
-            pod.namespace == self.options.namespace
-                && pod.node.as_ref().is_some_and(|node| pod.name == guard_name(template, node))
+            pod.namespace == self.namespace && pod.node.as_ref().is_some_and(|node| pod.name == self.name_on(node))
         };
-        let mut in_use: BTreeMap<_, _> = self
-            .pods
-            .filter(|pod| pod.guarded.is_some() && is_guard(pod))
-            .iter()
-            .filter_map(|guard| Some((guard.node.clone()?, Ids::new())))
-            .collect();
+        let (guards, mut stranded) =
+            (self.caches.pods.filter(|pod| pod.guarded.is_some() && is_guard(pod)), Vec::new());
+        let mut in_use: BTreeMap<_, _> = guards.iter().filter_map(|it| Some((it.node.clone()?, Ids::new()))).collect();
         for pv in unpinned {
-            let hosts = self.users_of(pv).into_iter().filter_map(|pod| self.hosts.get("", pod.node.as_ref()?));
+            let hosts =
+                self.caches.users_of(pv).into_iter().filter_map(|pod| self.caches.hosts.get("", pod.node.as_ref()?));
             for host in hosts.filter(|host| !host.is_out_of_service() && self.is_held_by(pv, &host.location)) {
                 in_use.entry(host.name.clone()).or_default().extend(pv.id);
             }
         }
         for (node, mut wanted) in in_use {
-            let guard = self.pods.get(&self.options.namespace, &guard_name(template, &node));
-            let idle = &guard.as_ref().and_then(|guard| guard.guarded.clone()).unwrap_or_default() - &wanted;
+            let (guard, listed) = self.guard_on(&node);
             let outcome = async {
-                wanted.extend(self.still_guarded(&node, idle, &mut stranded).await?);
-                self.set_guard(template, &node, guard.as_deref(), &wanted).await
+                wanted.extend(self.still_guarded(&node, &listed - &wanted, &mut stranded).await?);
+                self.set_guard(&node, guard.as_deref(), &wanted).await
             };
             if let Err(error) = outcome.await {
                 tracing::warn!(node, %error, "cannot look after the guard pod");
@@ -212,17 +212,14 @@ impl Kubernetes {
 
     /// Those of `idle` that stay listed, although the cache shows no pod on the node that uses them.
     async fn still_guarded(&self, node: &str, idle: Ids, stranded: &mut Vec<Arc<Pv>>) -> Result<Ids, ApiError> {
-        let host = self.hosts.get("", node).filter(|host| !host.is_out_of_service());
+        let host = self.caches.hosts.get("", node).filter(|host| !host.is_out_of_service());
         let Some(host) = host.filter(|_| !idle.is_empty()) else { return Ok(Ids::new()) };
+        let is_moving = |id| self.cluster.directory().copies(id).iter().any(VolumeReport::is_changing_hands);
+        let is_awaited =
+            |pv: &Arc<Pv>| self.is_held_by(pv, &host.location) && (host.is_draining() || pv.id.is_some_and(is_moving));
         let (awaited, mut rest): (Vec<_>, Vec<_>) =
-            idle.iter().filter_map(|id| self.cached_deed(*id)).partition(|pv| {
-                self.is_held_by(pv, &host.location)
-                    && (host.is_draining()
-                        || pv.id.is_some_and(|id| {
-                            self.cluster.directory().copies(id).iter().any(|copy| copy.is_changing_hands())
-                        }))
-            });
-        stranded.extend(awaited.iter().filter(|pv| host.is_draining() && self.users_of(pv).is_empty()).cloned());
+            idle.iter().filter_map(|id| self.caches.pv_of(*id)).partition(is_awaited);
+        stranded.extend(awaited.iter().filter(|pv| host.is_draining() && self.caches.users_of(pv).is_empty()).cloned());
         if !rest.is_empty() {
             // The caches may lag: behind a pod that has just come, or behind the cordon before an eviction.
             let mut used = BTreeSet::new();
@@ -231,7 +228,7 @@ impl Kubernetes {
                 used.extend(Some(Workload::of(pod)).filter(|pod| !pod.is_daemon).iter().flat_map(Workload::aliases))
             })
             .await?;
-            let is_draining = self.read_host(node).await?.is_some_and(|host| host.is_draining());
+            let is_draining = api::get::<Host>(&self.client, node).await?.is_some_and(|host| host.is_draining());
             rest.retain(|pv| used.contains(&pv.claim_key()) || (is_draining && self.is_held_by(pv, &host.location)));
         }
         Ok(awaited.iter().chain(&rest).filter_map(|pv| pv.id).collect())

@@ -8,22 +8,37 @@ use std::{
 };
 
 use k8s_openapi::api::core::v1::Node;
+use kube::Client;
 use parking_lot::Mutex;
 
-use super::{ApiError, Kubernetes, api, cache::Slim, objects::Host};
-use crate::volume::{Digest, Location};
+use super::{
+    ApiError, api,
+    caches::{Caches, Host, Slim},
+};
+use crate::{
+    cluster::Cluster,
+    volume::{Digest, Location},
+};
 
 const READS_PER_PERIOD: u32 = 10;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
 
-/// By the digest of the node's name, which is all that an id tells. With the first read that found it gone.
-pub type Suspects = Mutex<HashMap<Digest, Option<Instant>>>;
+pub struct Losses {
+    pub client: Client,
+    pub cluster: Arc<Cluster>,
+    pub caches: Arc<Caches>,
+    pub lost_after: Duration,
+    /// By the digest of the node's name, which is all that an id tells. With the first read that found it gone.
+    pub suspects: Mutex<HashMap<Digest, Option<Instant>>>,
+}
 
-impl Kubernetes {
+impl Losses {
     /// By the cache, and so only a reason to look.
-    pub(super) fn looks_gone(&self, node: Digest) -> bool {
-        let hosts = self.hosts.by_alias(&node.to_string());
-        self.hosts.is_filled() && hosts.iter().all(|host| host.is_out_of_service()) && self.silence(node).is_some()
+    pub fn looks_gone(&self, node: Digest) -> bool {
+        let hosts = self.caches.hosts.by_alias(&node.to_string());
+        self.caches.hosts.is_filled()
+            && hosts.iter().all(|host| host.is_out_of_service())
+            && self.silence(node).is_some()
     }
 
     /// How long its agent has been out of reach.
@@ -39,24 +54,21 @@ impl Kubernetes {
         let mut found = HashSet::new();
         let note = |node: Node| {
             let host = Host::of(node);
-            found.extend(
-                [&host.location, &Location::of(&host.name)]
-                    .map(Location::digest)
-                    .into_iter()
-                    .filter(|_| !host.is_out_of_service()),
-            );
+            if !host.is_out_of_service() {
+                found.extend([host.location.digest(), Location::of(&host.name).digest()]);
+            }
         };
         api::list(&self.client, &api::path_of::<Node>(), Default::default(), note).await?;
         Ok(found)
     }
 
     fn has_waited(&self, since: Option<Instant>) -> bool {
-        since.is_some_and(|since| since.elapsed() >= self.options.lost_after)
+        since.is_some_and(|since| since.elapsed() >= self.lost_after)
     }
 
-    pub(super) async fn is_lost(&self, node: Digest) -> Result<bool, ApiError> {
+    pub async fn is_lost(&self, node: Digest) -> Result<bool, ApiError> {
         let since = *self.suspects.lock().entry(node).or_default();
-        let is_silent = || self.silence(node) >= Some(self.options.lost_after);
+        let is_silent = || self.silence(node) >= Some(self.lost_after);
         if !self.has_waited(since) || !is_silent() {
             return Ok(false);
         }
@@ -68,23 +80,15 @@ impl Kubernetes {
     }
 
     /// Reads only while some node's period is running.
-    pub(super) async fn watch_losses(self: Arc<Self>) {
+    pub async fn watch(self: Arc<Self>) {
         loop {
-            tokio::time::sleep((self.options.lost_after / READS_PER_PERIOD).max(SHORTEST_PAUSE)).await;
+            tokio::time::sleep((self.lost_after / READS_PER_PERIOD).max(SHORTEST_PAUSE)).await;
             let mut nodes: HashSet<_> = self.suspects.lock().keys().copied().collect();
-            nodes.extend(
-                self.cluster
-                    .directory()
-                    .nodes()
-                    .filter(|(_, state)| state.link.is_none() && state.has_volumes())
-                    .map(|(node, _)| node.digest()),
-            );
-            nodes.extend(
-                self.volumes
-                    .filter(|pv| pv.title.is_some())
-                    .iter()
-                    .filter_map(|pv| Some(pv.title.as_ref()?.node.digest())),
-            );
+            for (node, state) in self.cluster.directory().nodes() {
+                nodes.extend((state.link.is_none() && state.has_volumes()).then(|| node.digest()));
+            }
+            let owned = self.caches.volumes.filter(|pv| pv.owner.is_some());
+            nodes.extend(owned.iter().filter_map(|pv| Some(pv.owner.as_ref()?.node.digest())));
             nodes.retain(|node| self.looks_gone(*node));
             let mut waiting = Vec::new();
             {

@@ -1,52 +1,46 @@
 //! What the controller does with the Kubernetes API: discovery, pod admission, failover and the sweeper.
 
 mod admission;
-mod affinity;
 mod api;
-mod cache;
-mod custody;
-mod deeds;
-mod deletion;
+mod caches;
 mod discovery;
 mod events;
-mod failover;
 mod guard;
+mod identity;
 mod loss;
 mod meters;
-mod moves;
-mod objects;
-mod placement;
+mod ownership;
 mod sweep;
 mod upkeep;
-mod webhook;
 
 use std::{
-    collections::HashMap,
     sync::{Arc, OnceLock},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
+pub use admission::Webhook;
+use admission::{Admission, Placer};
 pub use api::{ApiError, connect};
-use cache::Cache;
-pub use custody::OwnershipError;
+use caches::Caches;
+pub use caches::{GENERATION, OWNER};
 pub use discovery::{ServiceName, discover};
-use k8s_openapi::api::core::v1::Namespace;
-use kube::{Api, Client};
-use objects::{Claim, Host, Pv, Workload};
-pub use objects::{GENERATION, OWNER};
-use parking_lot::Mutex;
+use events::Events;
+use guard::Guards;
+use kube::Client;
+use loss::Losses;
+use ownership::Owners;
+pub use ownership::{Ownership, OwnershipError};
 use prometheus_client::registry::Registry;
 use sweep::Sweeper;
 pub use sweep::{Finding, Survey, SweepOptions};
-pub use webhook::Webhook;
+use upkeep::Upkeep;
 
 use crate::{
     cluster::Cluster,
     node::{Check, Level},
-    volume::{Owner, VolumeId},
 };
 
-const IDENTITY_RETRY: Duration = Duration::from_secs(2);
+const SETTLE_TIME: Duration = Duration::from_secs(2);
 
 pub struct Options {
     pub driver_name: String,
@@ -59,108 +53,123 @@ pub struct Options {
 }
 
 pub struct Kubernetes {
+    pub ownership: Arc<Ownership>,
+    pub admission: Arc<Admission>,
+    pub sweeper: Arc<Sweeper>,
     client: Client,
-    cluster: Arc<Cluster>,
-    options: Options,
-    volumes: Arc<Cache<Pv>>,
-    claims: Arc<Cache<Claim>>,
-    hosts: Arc<Cache<Host>>,
-    pods: Arc<Cache<Workload>>,
-    identity: OnceLock<String>,
-    /// The owners that this controller has written, which stay true if etcd forgets them.
-    recorded: Mutex<HashMap<VolumeId, Owner>>,
-    suspects: loss::Suspects,
-    told: events::Told,
-    chores: upkeep::Chores,
-    sweeper: Sweeper,
-    meters: meters::Meters,
+    caches: Arc<Caches>,
+    identity: Arc<OnceLock<String>>,
 }
 
 impl Kubernetes {
     /// Nothing waits for the API server: pinned volumes are served while it is down.
     pub fn start(client: Client, cluster: Arc<Cluster>, options: Options, registry: &mut Registry) -> Arc<Self> {
-        let kubernetes = Arc::new(Self {
-            volumes: Cache::follow(&client),
-            claims: Cache::follow(&client),
-            hosts: Cache::follow(&client),
-            pods: Cache::follow(&client),
-            identity: OnceLock::new(),
-            recorded: Default::default(),
+        let Options { driver_name, namespace, lost_after, guard_template, sweeps } = options;
+        let (caches, identity) =
+            (Arc::new(Caches::follow(&client, driver_name.clone())), Arc::<OnceLock<_>>::default());
+        let events =
+            Arc::new(Events { client: client.clone(), driver_name: driver_name.clone(), pauses: Default::default() });
+        let losses = Arc::new(Losses {
+            client: client.clone(),
+            cluster: cluster.clone(),
+            caches: caches.clone(),
+            lost_after,
             suspects: Default::default(),
-            told: Default::default(),
-            chores: Default::default(),
-            sweeper: Sweeper::new(registry),
-            meters: meters::Meters::new(registry),
-            client,
-            cluster,
-            options,
         });
-        tokio::spawn(kubernetes.clone().learn_identity());
-        tokio::spawn(kubernetes.clone().watch_losses());
-        tokio::spawn(kubernetes.clone().keep_up());
-        tokio::spawn(kubernetes.clone().keep_sweeping());
-        kubernetes
+        let owners = Arc::new(Owners {
+            client: client.clone(),
+            cluster: cluster.clone(),
+            caches: caches.clone(),
+            losses: losses.clone(),
+            recorded: Default::default(),
+        });
+        let guards = guard_template.map(|template| {
+            let (client, cluster, caches) = (client.clone(), cluster.clone(), caches.clone());
+            Arc::new(Guards {
+                client,
+                cluster,
+                caches,
+                namespace: namespace.clone(),
+                template,
+                pauses: Default::default(),
+            })
+        });
+        let placer = Arc::new(Placer {
+            client: client.clone(),
+            cluster: cluster.clone(),
+            caches: caches.clone(),
+            owners: owners.clone(),
+        });
+        let admission = Arc::new(Admission {
+            client: client.clone(),
+            caches: caches.clone(),
+            placer: placer.clone(),
+            events: events.clone(),
+            namespace: namespace.clone(),
+            durations: admission::durations(registry),
+        });
+        let help = "Changes of owner: moved with the data, or replaced without";
+        let ownership = Arc::new(Ownership {
+            cluster: cluster.clone(),
+            caches: caches.clone(),
+            owners: owners.clone(),
+            losses: losses.clone(),
+            guards: guards.clone(),
+            events: events.clone(),
+            identity: identity.clone(),
+            arrivals: meters::counters(registry, "volume_arrivals", help, "outcome", &["moved", "replaced"]),
+        });
+        let sweeper = Arc::new(Sweeper {
+            client: client.clone(),
+            cluster: cluster.clone(),
+            caches: caches.clone(),
+            owners: owners.clone(),
+            losses: losses.clone(),
+            events: events.clone(),
+            options: sweeps,
+            meters: sweep::Meters::new(registry),
+        });
+        let upkeep = Upkeep {
+            cluster,
+            caches: caches.clone(),
+            owners,
+            ownership: ownership.clone(),
+            guards,
+            placer,
+            admission: admission.clone(),
+            events,
+            chores: Default::default(),
+        };
+        tokio::spawn(identity::learn(client.clone(), identity.clone()));
+        tokio::spawn(losses.watch());
+        tokio::spawn(Arc::new(upkeep).run());
+        tokio::spawn(sweeper.clone().run(namespace, driver_name));
+        Arc::new(Self { ownership, admission, sweeper, client, caches, identity })
     }
 
-    /// The UID of kube-system. An emptied etcd gets a new one, and so no right to the old volumes.
     pub fn identity(&self) -> Option<&str> {
         self.identity.get().map(String::as_str)
     }
 
-    async fn read_identity(&self) -> Result<String, ApiError> {
-        let namespace = api::ask(Api::<Namespace>::all(self.client.clone()).get("kube-system")).await?;
-        namespace
-            .metadata
-            .uid
-            .filter(|uid| !uid.is_empty())
-            .ok_or_else(|| ApiError::Failed("kube-system has no UID".into()))
-    }
-
-    async fn learn_identity(self: Arc<Self>) {
-        loop {
-            match self.read_identity().await {
-                Ok(identity) => return drop(self.identity.set(identity)),
-                Err(error) => {
-                    tracing::warn!(%error, "the cluster's identity is unknown, so new volumes will never be swept")
-                }
-            }
-            tokio::time::sleep(IDENTITY_RETRY).await;
-        }
-    }
-
     pub async fn examine(&self) -> Vec<Check> {
-        let api = self.read_identity().await.map(|_| "it answers".into()).map_err(|error| error.to_string());
-        let is_watching =
-            self.volumes.is_filled() && self.claims.is_filled() && self.hosts.is_filled() && self.pods.is_filled();
-        let watches = if is_watching {
-            Ok("volumes, claims, nodes and pods are listed".into())
-        } else {
-            Err("not all objects could be listed".into())
+        let api = identity::read(&self.client).await.map(|_| "it answers".into()).map_err(|error| error.to_string());
+        let remedy = "Check the API server and the controller's role. Until then no unpinned volume can be staged.";
+        let api = Check::new("Kubernetes API", api, Level::Failure, remedy);
+        let Caches { volumes, claims, hosts, pods, .. } = &*self.caches;
+        let watches = match volumes.is_filled() && claims.is_filled() && hosts.is_filled() && pods.is_filled() {
+            true => Ok("volumes, claims, nodes and pods are listed".into()),
+            false => Err("not all objects could be listed".into()),
         };
-        vec![
-            Check::new(
-                "Kubernetes API",
-                api,
-                Level::Failure,
-                "Check the API server and the controller's role. Until then no unpinned volume can be staged.",
-            ),
-            Check::new(
-                "Kubernetes watches",
-                watches,
-                Level::Failure,
-                "Give the controller the chart's role; its log names what is refused.",
-            ),
-        ]
+        let remedy = "Give the controller the chart's role; its log names what is refused.";
+        vec![api, Check::new("Kubernetes watches", watches, Level::Failure, remedy)]
     }
 
     /// Gives the first answers a moment, so that the first calls find them.
     pub async fn settle_in(&self) {
-        let is_ready = || self.identity().is_some() && self.volumes.is_filled() && self.hosts.is_filled();
-        let wait = async {
-            while !is_ready() {
-                tokio::time::sleep(Duration::from_millis(5)).await;
-            }
-        };
-        let _ = tokio::time::timeout(IDENTITY_RETRY, wait).await;
+        let is_ready = || self.identity().is_some() && self.caches.volumes.is_filled() && self.caches.hosts.is_filled();
+        let start = Instant::now();
+        while !is_ready() && start.elapsed() < SETTLE_TIME {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
     }
 }

@@ -10,8 +10,15 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Kubernetes, OwnershipError, events::Tone, objects::Pv};
-use crate::{cluster::VolumeReport, volume::VolumeId};
+use super::{
+    OwnershipError,
+    admission::{Admission, Placer},
+    caches::{Caches, Pv},
+    events::Events,
+    guard::Guards,
+    ownership::{Goal, Owners, Ownership},
+};
+use crate::{cluster::Cluster, volume::VolumeId};
 
 const TICK: Duration = Duration::from_secs(1);
 const TICKS_PER_POD_CHECK: u64 = 4;
@@ -21,30 +28,41 @@ const SUCCESSOR_WAIT: Duration = Duration::from_secs(15);
 const EVACUATION_PATIENCE: Duration = Duration::from_secs(60);
 const REMINDER_PAUSE: Duration = Duration::from_secs(120);
 
-/// The volumes that something is being done for.
-pub type Chores = Mutex<HashSet<VolumeId>>;
+pub struct Upkeep {
+    pub cluster: Arc<Cluster>,
+    pub caches: Arc<Caches>,
+    pub owners: Arc<Owners>,
+    pub ownership: Arc<Ownership>,
+    pub guards: Option<Arc<Guards>>,
+    pub placer: Arc<Placer>,
+    pub admission: Arc<Admission>,
+    pub events: Arc<Events>,
+    /// The volumes that something is being done for.
+    pub chores: Mutex<HashSet<VolumeId>>,
+}
 
-impl Kubernetes {
-    pub(super) async fn keep_up(self: Arc<Self>) {
+impl Upkeep {
+    pub async fn run(self: Arc<Self>) {
         let (mut stale_pods, mut stranded_since) = (HashSet::new(), HashMap::new());
         for tick in 0u64.. {
             tokio::time::sleep(TICK).await;
-            if !self.volumes.is_filled() || !self.hosts.is_filled() || !self.pods.is_filled() {
+            if !self.caches.volumes.is_filled() || !self.caches.hosts.is_filled() || !self.caches.pods.is_filled() {
                 continue;
             }
-            let unpinned = self.volumes.filter(|pv| self.is_unpinned(pv) && !pv.is_deleted);
+            let unpinned = self.caches.volumes.filter(|pv| self.owners.is_unpinned(pv) && !pv.is_deleted);
             for id in unpinned.iter().filter(|pv| self.is_untidy(pv)).filter_map(|pv| pv.id) {
-                self.start_chore(id, async move |kubernetes| kubernetes.tidy(id).await);
+                self.start_chore(id, async move |upkeep| upkeep.tidy(id).await);
             }
             let earlier = std::mem::take(&mut stranded_since);
-            for (id, pv) in self.tend_guards(&unpinned).await.into_iter().filter_map(|pv| Some((pv.id?, pv))) {
+            let stranded = if let Some(guards) = &self.guards { guards.tend(&unpinned).await } else { Vec::new() };
+            for (id, pv) in stranded.into_iter().filter_map(|pv| Some((pv.id?, pv))) {
                 let since = stranded_since.entry(id).or_insert(earlier.get(&id).copied().unwrap_or_else(Instant::now));
                 if since.elapsed() > SUCCESSOR_WAIT {
-                    self.start_chore(id, async move |kubernetes| kubernetes.evacuate(id, &pv).await);
+                    self.start_chore(id, async move |upkeep| upkeep.evacuate(id, &pv).await);
                 }
             }
             if tick.is_multiple_of(TICKS_PER_POD_CHECK) {
-                self.replace_stale_pods(&mut stale_pods).await;
+                self.admission.replace_stale_pods(&mut stale_pods).await;
             }
         }
     }
@@ -54,68 +72,44 @@ impl Kubernetes {
         F: Future<Output = Result<(), OwnershipError>> + Send + 'static,
     {
         if self.chores.lock().insert(id) {
-            let (kubernetes, chore) = (self.clone(), chore(self.clone()));
+            let (upkeep, chore) = (self.clone(), chore(self.clone()));
             tokio::spawn(async move {
                 chore
                     .await
                     .unwrap_or_else(|error| tracing::warn!(volume = %id, %error, "the volume is not at rest yet"));
                 tokio::time::sleep(PAUSE_AFTER_CHORE).await;
-                kubernetes.chores.lock().remove(&id);
+                upkeep.chores.lock().remove(&id);
             });
         }
     }
 
     /// Whether a node in reach has a whole copy that is not just what the PersistentVolume says.
     fn is_untidy(&self, pv: &Pv) -> bool {
-        let (Some(id), Some(title)) = (pv.id, pv.implied_title()) else { return false };
+        let (Some(id), Some(owner)) = (pv.id, pv.implied_owner()) else { return false };
         let directory = self.cluster.directory();
         let mut whole = directory.copies(id).iter().filter(|copy| copy.is_whole() && directory.reaches(&copy.holder));
-        whole.any(|copy| copy.is_changing_hands() || copy.holder != title.node || copy.generation != title.generation)
+        whole.any(|copy| copy.is_changing_hands() || copy.as_owner() != owner)
     }
 
     async fn tidy(&self, id: VolumeId) -> Result<(), OwnershipError> {
-        let standing = self.settle(id).await?;
-        // An old copy stays as it is until the newer one has been seen.
-        let Ok((owner, copy)) = &standing.owner else { return Ok(()) };
-        self.retire_others(id, &standing.title, false).await;
-        let copies = self.cluster.directory().copies(id).to_vec();
-        let is_newer = |copy: &VolumeReport| copy.has_arrived() && copy.generation > standing.title.generation;
-        for node in copies.iter().filter(|copy| is_newer(copy)).map(|copy| &copy.holder) {
-            let Ok(link) = self.cluster.directory().link(node) else { continue };
-            if let Some(arrived) = link.holding(id).await?.copy().cloned().filter(is_newer) {
-                self.conclude_move(id, &standing, owner, copy, (node, &arrived)).await?;
-                return self.settle(id).await.map(drop);
-            }
-        }
-        Ok(())
+        self.ownership.pursue(id, Goal::RetireOldCopies, Duration::ZERO).await?;
+        self.ownership.pursue(id, Goal::ConcludeMove, Duration::ZERO).await.map(drop)
     }
 
     /// Takes a volume whose pod has no successor off a node that is being drained.
     async fn evacuate(&self, id: VolumeId, pv: &Pv) -> Result<(), OwnershipError> {
-        let standing = self.settle(id).await?;
-        let Some(wishes) = self
-            .cached_host(&standing.title.node)
-            .filter(|host| host.is_draining())
-            .map(|host| host.wishes_of_its_pods())
-        else {
+        let settled = self.ownership.settle(id).await?;
+        let Some(host) = self.caches.host_at(&settled.owner.node).filter(|host| host.is_draining()) else {
             return Ok(());
         };
-        standing.reached()?;
-        let (load, hosts) = ([self.load_of(pv)], self.hosts.filter(|host| wishes.allow(host, None)));
-        let roomiest =
-            hosts.iter().filter_map(|host| Some((self.room_after(&host.location, &load)?, &host.location))).max();
-        let Some((_, node)) = roomiest else {
-            if self.is_news(format!("stranded {id}"), REMINDER_PAUSE) {
-                self.tell(
-                    pv.claim.as_ref(),
-                    Tone::Warning,
-                    "DrainWaits",
-                    format!("The drain waits: {}", OwnershipError::NoRoom),
-                )
-                .await;
+        settled.reached()?;
+        let Some(node) = self.placer.refuge(pv, &host) else {
+            if self.events.is_news(format!("stranded {id}"), REMINDER_PAUSE) {
+                let message = format!("The drain waits: {}", OwnershipError::NoRoom);
+                self.events.warn(pv.claim.as_ref(), "DrainWaits", message).await;
             }
             return Err(OwnershipError::NoRoom);
         };
-        self.bring(id, node, EVACUATION_PATIENCE).await.map(drop)
+        self.ownership.pursue(id, Goal::BringTo(node), EVACUATION_PATIENCE).await.map(drop)
     }
 }

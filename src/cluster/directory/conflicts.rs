@@ -11,7 +11,7 @@ use crate::{
     volume::{IdType, Location, VolumeId},
 };
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub struct Conflict {
     pub id: VolumeId,
     pub nodes: Vec<Location>,

@@ -195,7 +195,7 @@ impl Directory {
     pub fn expect_fit(&self, node: &Location, pool: &PoolName, needs: Needs) -> Result<(), RouteError> {
         let Some(report) = self.node(node).and_then(|state| state.pool(pool)) else { return Ok(()) };
         let met = needs.check(report.sector_sizes.as_deref(), report.kernel);
-        met.map_err(|why| RouteError::Unfit { node: node.clone(), pool: pool.clone(), why })
+        met.map_err(|why| RouteError::Unfit { node: node.clone(), pool: pool.clone(), why: why.to_string() })
     }
 
     pub fn reaches(&self, node: &Location) -> bool {

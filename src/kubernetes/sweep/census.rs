@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::{
     cluster::VolumeReport,
-    kubernetes::{ApiError, api, cache::key},
+    kubernetes::{ApiError, api, caches::key},
     volume::{IdType, VolumeName},
 };
 

@@ -5,10 +5,10 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::census::Census;
+use super::{Sweeper, census::Census};
 use crate::{
     cluster::{RouteError, VolumeReport},
-    kubernetes::{ApiError, Kubernetes},
+    kubernetes::{ApiError, identity},
     volume::{IdType, Tombstone, VolumeId},
 };
 
@@ -96,11 +96,11 @@ pub struct Survey {
     pub alarm: Option<String>,
 }
 
-impl Kubernetes {
+impl Sweeper {
     /// `floor` is a revision that the API server is known to have reached.
     pub async fn survey(&self, floor: u64) -> Result<Survey, ApiError> {
         // Read each time, since etcd may have been emptied under a running controller.
-        let identity = &self.read_identity().await?;
+        let identity = &identity::read(&self.client).await?;
         // Taken before the lists, so that nothing is younger than they are.
         let all: Vec<_> = {
             let directory = self.cluster.directory();
@@ -115,7 +115,7 @@ impl Kubernetes {
 
         let all = all.len() - self.mark_lost(&mut findings).await?;
         let orphans = findings.iter().filter(|it| it.is_orphan() || it.is_out_of_reach()).count();
-        let most = self.options.sweeps.most_percent;
+        let most = self.options.most_percent;
         let alarm = (orphans * 100 > all * usize::from(most)).then(|| {
             format!("{orphans} of {all} volumes and snapshots look orphaned, which is more than {most}%; if that is right, delete them by hand")
         });
@@ -134,7 +134,7 @@ impl Kubernetes {
             away.entry(finding.volume.holder.digest()).or_default().push(finding);
         }
         for (node, on_it) in away {
-            if self.is_lost(node).await? {
+            if self.losses.is_lost(node).await? {
                 count += on_it.len();
                 on_it.into_iter().for_each(|finding| finding.verdict = Verdict::Keep(Doubt::NodeLost));
             }
@@ -143,7 +143,7 @@ impl Kubernetes {
     }
 
     fn judge(&self, id: VolumeId, identity: &str, census: &Census) -> Option<Finding> {
-        let (options, directory) = (&self.options.sweeps, self.cluster.directory());
+        let (options, directory) = (&self.options, self.cluster.directory());
         let volume = directory.volume(id).filter(|volume| !census.has_object_for(volume))?;
         let is_copying = directory.copies(id).iter().any(|copy| !copy.is_whole() || copy.is_only_copying);
         let doubts = [

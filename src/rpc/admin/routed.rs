@@ -123,14 +123,16 @@ impl Admin for Routed {
         let berth::MoveRequest { volume, node } = call.get_ref();
         let work = async {
             let target = Location::of(request::required("node", node)?);
-            self.kubernetes()?.move_unused(request::id(volume)?, &target).await?;
+            self.kubernetes()?.ownership.move_unused(request::id(volume)?, &target).await?;
             Ok(berth::Done {})
         };
         self.calls.change("Admin.MoveVolume", volume, work).await
     }
 
     async fn preview_sweep(&self, _: Request<berth::PreviewSweepRequest>) -> Reply<berth::SweepPreview> {
-        self.calls.read("Admin.PreviewSweep", "", async { Ok(preview(self.kubernetes()?.survey(0).await)) }).await
+        self.calls
+            .read("Admin.PreviewSweep", "", async { Ok(preview(self.kubernetes()?.sweeper.survey(0).await)) })
+            .await
     }
 
     async fn list_pools(&self, _: Request<berth::ListPoolsRequest>) -> Reply<berth::ListPoolsResponse> {

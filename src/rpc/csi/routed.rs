@@ -28,7 +28,7 @@ impl Routed {
     /// A volume that moves is where its PersistentVolume says, whatever older copies are in reach.
     pub async fn locate(&self, id: VolumeId) -> Result<Link, Refusal> {
         match &self.kubernetes {
-            Some(kubernetes) => Ok(kubernetes.locate(id).await?),
+            Some(kubernetes) => Ok(kubernetes.ownership.locate(id).await?),
             None => Ok(self.cluster.route(id)?),
         }
     }
@@ -44,7 +44,7 @@ impl Routed {
 
     pub async fn delete(&self, id: VolumeId) -> Result<(), Refusal> {
         match &self.kubernetes {
-            Some(kubernetes) => Ok(kubernetes.delete(id).await?),
+            Some(kubernetes) => Ok(kubernetes.ownership.delete(id).await?),
             None => Ok(self.cluster.route(id)?.delete(id).await?),
         }
     }
@@ -58,7 +58,7 @@ impl Controller for Routed {
         let work = async {
             let request = request::create(&asked)?;
             match &self.kubernetes {
-                Some(kubernetes) => kubernetes.write_off_unfinished(&request.name).await?,
+                Some(kubernetes) => kubernetes.ownership.write_off_unfinished(&request.name).await?,
                 None => request::expect_pinned(&request)?,
             }
             let is_new = self.cluster.directory().named(IdType::Volume, &request.name).is_none();

@@ -10,10 +10,10 @@ use tokio::{
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 
-use crate::rpc::{Routed, peer::agent::Sender, request, status::Refusal};
+use crate::rpc::{Calls, Routed, peer::agent::Sender, request, status::Refusal};
 use crate::{
     cluster::{Link, RouteError, Verdict},
-    kubernetes::Kubernetes,
+    kubernetes::Ownership,
     node::NodeError,
     proto::berth::{self, custodian_client::CustodianClient},
     volume::{Generation, VolumeId},
@@ -25,7 +25,7 @@ const REOPEN_PAUSE: Duration = Duration::from_secs(1);
 
 /// One controller's stream.
 struct Line {
-    petitions: Sender<berth::Petition>,
+    questions: Sender<berth::Petition>,
     /// The last number given out, and who waits for which.
     waiting: Mutex<(u64, HashMap<u64, oneshot::Sender<berth::Ruling>>)>,
 }
@@ -34,7 +34,7 @@ struct Line {
 #[derive(Default)]
 pub struct Consents(Mutex<Vec<Arc<Line>>>);
 
-/// Fails the waiting petitions however the stream ends.
+/// Fails the waiting questions however the stream ends.
 struct Attached<'a>(&'a Consents, Arc<Line>);
 
 impl Drop for Attached<'_> {
@@ -46,26 +46,26 @@ impl Drop for Attached<'_> {
 
 impl Line {
     async fn ask(&self, id: VolumeId) -> Option<berth::Ruling> {
-        let (answer, ruling) = oneshot::channel();
+        let (waiter, answer) = oneshot::channel();
         let number = {
             let (last, waiting) = &mut *self.waiting.lock();
             *last += 1;
-            waiting.retain(|_, waiter| !waiter.is_closed());
-            waiting.insert(*last, answer);
+            waiting.retain(|_, other| !other.is_closed());
+            waiting.insert(*last, waiter);
             *last
         };
-        self.petitions.send(Ok(berth::Petition { number, volume: id.into() })).await.ok()?;
-        timeout(PATIENCE, ruling).await.ok()?.ok()
+        self.questions.send(Ok(berth::Petition { number, volume: id.into() })).await.ok()?;
+        timeout(PATIENCE, answer).await.ok()?.ok()
     }
 }
 
 impl Consents {
-    pub async fn attach(self: Arc<Self>, petitions: Sender<berth::Petition>, mut rulings: Streaming<berth::Ruling>) {
-        let attached = Attached(&self, Arc::new(Line { petitions, waiting: Mutex::default() }));
+    pub async fn attach(self: Arc<Self>, questions: Sender<berth::Petition>, mut answers: Streaming<berth::Ruling>) {
+        let attached = Attached(&self, Arc::new(Line { questions, waiting: Mutex::default() }));
         self.0.lock().push(attached.1.clone());
-        while let Ok(Some(ruling)) = rulings.message().await {
-            let waiter = attached.1.waiting.lock().1.remove(&ruling.number);
-            let _ = waiter.map(|waiter| waiter.send(ruling));
+        while let Ok(Some(answer)) = answers.message().await {
+            let waiter = attached.1.waiting.lock().1.remove(&answer.number);
+            let _ = waiter.map(|waiter| waiter.send(answer));
         }
     }
 
@@ -85,11 +85,11 @@ impl Consents {
             lines.clone()
         };
         for line in lines {
-            let Some(ruling) = line.ask(id).await else { continue };
-            return match (ruling.generation, Code::from(ruling.code)) {
+            let Some(answer) = line.ask(id).await else { continue };
+            return match (answer.generation, Code::from(answer.code)) {
                 (Some(generation), _) => Ok(Generation(generation)),
                 (None, Code::Ok) => Err(last_word.into()),
-                (None, code) => Err(RouteError::Verdict(Verdict { code, message: ruling.message }).into()),
+                (None, code) => Err(RouteError::Verdict(Verdict { code, message: answer.message }).into()),
             };
         }
         Err(last_word.into())
@@ -98,51 +98,40 @@ impl Consents {
 
 impl Routed {
     /// The controller's end, for each node as it connects.
-    pub async fn hear_petitions(self, kubernetes: Arc<Kubernetes>, mut links: mpsc::UnboundedReceiver<Link>) {
+    pub async fn answer_stages(self, ownership: Arc<Ownership>, mut links: mpsc::UnboundedReceiver<Link>) {
         while let Some(link) = links.recv().await {
-            let (routed, kubernetes) = (self.clone(), kubernetes.clone());
+            let (calls, ownership) = (self.calls.clone(), ownership.clone());
             tokio::spawn(async move {
-                let hear = async {
+                let listen = async {
                     // An older agent has no volume that moves.
-                    while routed
-                        .hear(&kubernetes, &link)
-                        .await
-                        .is_err_and(|status| status.code() != Code::Unimplemented)
-                    {
+                    while answer(&calls, &ownership, &link).await.is_err_and(|it| it.code() != Code::Unimplemented) {
                         sleep(REOPEN_PAUSE).await;
                     }
                 };
                 tokio::select! {
-                    () = hear => {}
+                    () = listen => {}
                     () = link.closed() => {}
                 }
             });
         }
     }
+}
 
-    async fn hear(&self, kubernetes: &Arc<Kubernetes>, link: &Link) -> Result<(), Status> {
-        let (rulings, outgoing) = mpsc::channel(16);
-        let mut petitions =
-            CustodianClient::new(link.channel()).petitions(ReceiverStream::new(outgoing)).await?.into_inner();
-        while let Some(berth::Petition { number, volume }) = petitions.message().await? {
-            let (calls, kubernetes, node, rulings) =
-                (self.calls.clone(), kubernetes.clone(), link.node.clone(), rulings.clone());
-            tokio::spawn(async move {
-                let work = async { Ok(kubernetes.consent(request::id(&volume)?, &node).await?) };
-                let ruling = match calls.change("Petition", &volume, work).await {
-                    Ok(consent) => {
-                        berth::Ruling { number, generation: consent.into_inner().map(|it| it.0), ..Default::default() }
-                    }
-                    Err(status) => berth::Ruling {
-                        number,
-                        generation: None,
-                        code: status.code().into(),
-                        message: status.message().into(),
-                    },
-                };
-                let _ = rulings.send(ruling).await;
-            });
-        }
-        Ok(())
+async fn answer(calls: &Calls, ownership: &Arc<Ownership>, link: &Link) -> Result<(), Status> {
+    let (answers, outgoing) = mpsc::channel(16);
+    let mut questions =
+        CustodianClient::new(link.channel()).petitions(ReceiverStream::new(outgoing)).await?.into_inner();
+    while let Some(berth::Petition { number, volume }) = questions.message().await? {
+        let (calls, ownership, node, answers) = (calls.clone(), ownership.clone(), link.node.clone(), answers.clone());
+        tokio::spawn(async move {
+            let work = async { Ok(ownership.consent(request::id(&volume)?, &node).await?) };
+            let mut answer = berth::Ruling { number, ..Default::default() };
+            match calls.change("Petition", &volume, work).await {
+                Ok(consent) => answer.generation = consent.into_inner().map(|generation| generation.0),
+                Err(status) => (answer.code, answer.message) = (status.code().into(), status.message().into()),
+            }
+            let _ = answers.send(answer).await;
+        });
     }
+    Ok(())
 }

@@ -30,8 +30,11 @@ use tokio::{
 };
 use tokio_rustls::TlsAcceptor;
 
-use super::{Kubernetes, api};
-use crate::cluster::{Failure, self_signed};
+use super::Admission;
+use crate::{
+    cluster::{Failure, self_signed},
+    kubernetes::api,
+};
 
 const CHECK_PAUSE: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
@@ -43,7 +46,7 @@ const PEM_END: &str = "-----END CERTIFICATE-----\n";
 const LARGEST_REVIEW: usize = 8 << 20;
 
 pub struct Webhook {
-    pub kubernetes: Arc<Kubernetes>,
+    pub admission: Arc<Admission>,
     /// The MutatingWebhookConfiguration's name.
     pub configuration: String,
 }
@@ -75,7 +78,7 @@ impl Webhook {
     }
 
     async fn publish(&self, certificate: &RwLock<Option<Certificate>>) -> Result<(), Failure> {
-        let all = Api::<MutatingWebhookConfiguration>::all(self.kubernetes.client.clone());
+        let all = Api::<MutatingWebhookConfiguration>::all(self.admission.client.clone());
         let configuration = api::ask(all.get(&self.configuration)).await?;
         let webhook = configuration.webhooks.iter().flatten().next().ok_or("its configuration has no webhook")?;
         let host = host_of(&webhook.client_config).ok_or("its configuration names no host")?;
@@ -105,13 +108,13 @@ impl Webhook {
     }
 
     async fn accept(&self, listener: TcpListener, certificate: &RwLock<Option<Certificate>>) {
-        let answer = async |State(kubernetes): State<Arc<Kubernetes>>, Json(review): Json<Value>| {
-            Json(kubernetes.review(&review).await)
+        let answer = async |State(admission): State<Arc<Admission>>, Json(review): Json<Value>| {
+            Json(admission.review(&review).await)
         };
         let router = Router::new()
             .route("/pods", post(answer))
             .layer(DefaultBodyLimit::max(LARGEST_REVIEW))
-            .with_state(self.kubernetes.clone());
+            .with_state(self.admission.clone());
         loop {
             let Ok((stream, _)) = listener.accept().await else {
                 sleep(RETRY_PAUSE).await;

@@ -10,7 +10,7 @@ use proptest::{
 };
 
 use super::*;
-use crate::kubernetes::{cache::Slim, objects::Workload};
+use crate::kubernetes::caches::{Slim, Workload};
 
 const NODES: [&str; 6] = ["n0", "n1", "n2", "n3", "n4", "n5"];
 

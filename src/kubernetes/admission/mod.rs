@@ -2,8 +2,13 @@
 //!
 //! This only saves moves. Ownership is enforced at stage, so a pod that gets past does no harm.
 
+mod affinity;
+mod placement;
+mod webhook;
+
 use std::{
     collections::HashSet,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -11,51 +16,80 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use json_patch::Patch;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
-    Api,
+    Api, Client,
     api::{DeleteParams, EvictParams, Preconditions},
+};
+pub use placement::Placer;
+use prometheus_client::{
+    metrics::{
+        family::Family,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::{Registry, Unit},
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
+pub use webhook::Webhook;
 
-use super::{ApiError, Kubernetes, affinity, api, cache::Slim, events::Tone, objects::Workload};
+use super::{
+    ApiError, api,
+    caches::{Caches, Slim, Workload},
+    events::Events,
+    meters::Label,
+};
 
 /// Under the time that the chart gives the webhook: after that, the pod would be admitted unplaced.
 const LOOKUP_DEADLINE: Duration = Duration::from_secs(3);
 const REMINDER_PAUSE: Duration = Duration::from_secs(600);
 
-impl Kubernetes {
+type Durations = Family<Label, Histogram, fn() -> Histogram>;
+
+pub struct Admission {
+    pub(super) client: Client,
+    pub(super) caches: Arc<Caches>,
+    pub(super) placer: Arc<Placer>,
+    pub(super) events: Arc<Events>,
+    /// The controller's own.
+    pub(super) namespace: String,
+    pub(super) durations: Durations,
+}
+
+pub fn durations(registry: &mut Registry) -> Durations {
+    let durations = Durations::new_with_constructor(|| Histogram::new(exponential_buckets(0.000_1, 4.0, 9)));
+    let help = "Pods by outcome: placed, skipped or refused";
+    registry.register_with_unit("admission_duration", help, Unit::Seconds, durations.clone());
+    durations
+}
+
+impl Admission {
     /// Takes an AdmissionReview, and returns the one that answers it.
-    pub(super) async fn review(&self, review: &Value) -> Value {
+    async fn review(&self, review: &Value) -> Value {
         let (request, start) = (&review["request"], Instant::now());
         let mut response = json!({"uid": request["uid"], "allowed": true});
-        match tokio::time::timeout(LOOKUP_DEADLINE, self.patch_for(request)).await.unwrap_or(Err(ApiError::TimedOut)) {
-            Ok(patch) if patch.is_empty() => {}
+        let patch = tokio::time::timeout(LOOKUP_DEADLINE, self.patch_for(request)).await;
+        let outcome = match patch.unwrap_or(Err(ApiError::TimedOut)) {
+            Ok(patch) if patch.is_empty() => "skipped",
             Ok(patch) => {
                 response["patchType"] = "JSONPatch".into();
                 response["patch"] = BASE64_STANDARD.encode(patch.to_string()).into();
+                "placed"
             }
             Err(error) => {
                 let message = format!("Berth cannot tell where the pod's volumes are, so try again: {error}");
                 tracing::warn!(namespace = %request["namespace"], pod = %request["name"], "{message}");
                 response["allowed"] = false.into();
                 response["status"] = json!({"code": 503, "reason": "ServiceUnavailable", "message": message});
+                "refused"
             }
-        }
-        let outcome = if response["allowed"] == false {
-            "refused"
-        } else if response["patch"].is_null() {
-            "skipped"
-        } else {
-            "placed"
         };
-        self.meters.admissions.get_or_create(&[("outcome", outcome)]).observe(start.elapsed().as_secs_f64());
+        self.durations.get_or_create(&[("outcome", outcome)]).observe(start.elapsed().as_secs_f64());
         json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
     }
 
     async fn patch_for(&self, request: &Value) -> Result<Patch, ApiError> {
         let object = &request["object"];
-        let is_berths = object["metadata"]["labels"]["app.kubernetes.io/name"] == "berth"
-            && request["namespace"] == self.options.namespace;
+        let is_berths =
+            object["metadata"]["labels"]["app.kubernetes.io/name"] == "berth" && request["namespace"] == self.namespace;
         let pod =
             Pod::deserialize(object).ok().filter(|_| request["operation"] == "CREATE" && !is_berths).map(Workload::of);
         // kubelet would turn away a pod that names its node and fails its affinity.
@@ -70,22 +104,23 @@ impl Kubernetes {
                 .any(|term| term.match_expressions.iter().flatten().any(|it| *it == affinity::confinement(nodes)))
         };
         let nodes = match pod.placement.clone().filter(is_in_force) {
-            None => self.place(&pod).await?.map(|placement| placement.nodes),
+            None => self.placer.place(&pod).await?.map(|placement| placement.nodes),
             earlier => earlier,
         };
         Ok(nodes.map(|nodes| affinity::confine(object, &nodes)).unwrap_or_default())
     }
 
     /// Acts on the pods that were in `stale` already, and leaves there those that are stale now.
-    pub(super) async fn replace_stale_pods(&self, stale: &mut HashSet<Option<String>>) {
+    pub async fn replace_stale_pods(&self, stale: &mut HashSet<Option<String>>) {
         let earlier = std::mem::take(stale);
-        for pod in self.pods.filter(|pod| !pod.is_running && !pod.is_terminating && !pod.is_finished) {
+        for pod in self.caches.pods.filter(|pod| !pod.is_running && !pod.is_terminating && !pod.is_finished) {
             // One that was admitted unplaced can be given a node without room, too.
-            let is_suspect = if pod.node.is_some() { self.is_crowded_out(&pod) } else { pod.placement.is_some() };
+            let is_suspect =
+                if pod.node.is_some() { self.placer.is_crowded_out(&pod) } else { pod.placement.is_some() };
             if !is_suspect {
                 continue;
             }
-            let Ok(Some(now)) = self.place(&pod).await else { continue };
+            let Ok(Some(now)) = self.placer.place(&pod).await else { continue };
             if !now.is_usable
                 || (pod.node.is_none() && pod.placement.iter().flatten().any(|node| now.nodes.contains(node)))
             {
@@ -115,12 +150,12 @@ impl Kubernetes {
                 Err(error) => format!("It cannot be evicted: {error}"),
             };
         }
-        if self.is_news(format!("stale {:?}", pod.reference.uid), REMINDER_PAUSE) {
+        if self.events.is_news(format!("stale {:?}", pod.reference.uid), REMINDER_PAUSE) {
             let nodes = better[..better.len().min(5)].join(", ");
             let message = format!(
                 "The nodes that the pod was given no longer suit its volumes, and others do: {nodes}. {remedy}"
             );
-            self.tell(Some(&pod.reference), Tone::Warning, "StalePlacement", message).await;
+            self.events.warn(Some(&pod.reference), "StalePlacement", message).await;
         }
     }
 }

@@ -1,11 +1,13 @@
 //! The scheduler's rules for which nodes a pod may have, and the patch that narrows them.
 
 use json_patch::{AddOperation, Patch, PatchOperation, jsonptr::PointerBuf};
-use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm, Taint, Toleration};
+use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm, Taint};
 use serde_json::{Value, json};
 
-use super::objects::{Host, PLACEMENT, Wishes};
-use crate::volume::TOPOLOGY_KEY;
+use crate::{
+    kubernetes::caches::{Host, PLACEMENT, Wishes, tolerates},
+    volume::TOPOLOGY_KEY,
+};
 
 const TERMS: [&str; 5] =
     ["spec", "affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution", "nodeSelectorTerms"];
@@ -37,15 +39,6 @@ pub fn matches(terms: &[NodeSelectorTerm], host: &Host, ignored: Option<&NodeSel
             && labels.iter().all(|it| Some(it) == ignored || meets(it, host.labels.get(&it.key)))
             && fields.iter().all(|it| meets(it, Some(&host.name)))
     })
-}
-
-pub fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
-    let open_or =
-        |field: &Option<String>, value: &str| field.as_deref().is_none_or(|field| field.is_empty() || field == value);
-    let same_value = toleration.value.as_deref().unwrap_or_default() == taint.value.as_deref().unwrap_or_default();
-    open_or(&toleration.effect, &taint.effect)
-        && open_or(&toleration.key, &taint.key)
-        && (toleration.operator.as_deref() == Some("Exists") || same_value)
 }
 
 impl Wishes {

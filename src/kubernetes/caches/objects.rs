@@ -7,10 +7,7 @@ use k8s_openapi::api::core::v1::{
 };
 use kube::{Resource, ResourceExt};
 
-use super::{
-    affinity,
-    cache::{Slim, key},
-};
+use super::{Slim, key};
 use crate::volume::{
     Bytes, Failover, Generation, IdType, Location, Map, Owner, TOPOLOGY_KEY, VolumeId, parse_quantity,
 };
@@ -29,6 +26,7 @@ const CORDON: &str = "node.kubernetes.io/unschedulable";
 const DRAIN_TAINTS: [&str; 3] = [CORDON, "ToBeDeletedByClusterAutoscaler", DISRUPTED];
 const DISRUPTED: &str = "karpenter.sh/disrupted";
 
+#[derive(Default)]
 pub struct Pv {
     pub name: String,
     pub version: String,
@@ -38,7 +36,7 @@ pub struct Pv {
     /// Empty for a pinned volume.
     pub context: Map,
     /// As written on it.
-    pub title: Option<Owner>,
+    pub owner: Option<Owner>,
     pub is_deleted: bool,
     pub is_released: bool,
     pub size: Bytes,
@@ -53,7 +51,7 @@ impl Slim for Pv {
     fn of(pv: PersistentVolume) -> Self {
         let annotations = pv.annotations();
         let generation = annotations.get(GENERATION).and_then(|text| text.parse().ok()).map(Generation);
-        let title = annotations
+        let owner = annotations
             .get(OWNER)
             .zip(generation)
             .map(|(node, generation)| Owner { node: Location::of(node), generation });
@@ -71,7 +69,7 @@ impl Slim for Pv {
             id,
             failover,
             context: if failover == Failover::Pinned { Map::new() } else { context },
-            title,
+            owner,
             is_deleted,
             is_released: pv
                 .status
@@ -94,9 +92,14 @@ impl Slim for Pv {
 
 impl Pv {
     /// A volume that has never changed hands need have none written on it.
-    pub fn implied_title(&self) -> Option<Owner> {
+    pub fn implied_owner(&self) -> Option<Owner> {
         let first = || Some(Owner { node: Location::of(self.context.get("origin")?), generation: Generation::FIRST });
-        self.title.clone().or_else(first)
+        self.owner.clone().or_else(first)
+    }
+
+    /// Should several name one volume, all controllers choose the lowest.
+    pub fn rank(&self) -> (bool, bool, String) {
+        (self.is_deleted, self.is_released, self.name.clone())
     }
 
     pub fn claim_key(&self) -> String {
@@ -160,7 +163,7 @@ impl Host {
 
     /// Tolerates what sets this node apart, and nothing that is about its state.
     pub fn wishes_of_its_pods(&self) -> Wishes {
-        let lasting = self.taints.iter().filter(|taint| {
+        let permanent = self.taints.iter().filter(|taint| {
             !taint.key.starts_with("node.kubernetes.io/") && !DRAIN_TAINTS.contains(&taint.key.as_str())
         });
         let tolerate = |taint: &Taint| Toleration {
@@ -168,7 +171,7 @@ impl Host {
             value: taint.value.clone(),
             ..Default::default()
         };
-        Wishes { tolerations: lasting.map(tolerate).collect(), ..Default::default() }
+        Wishes { tolerations: permanent.map(tolerate).collect(), ..Default::default() }
     }
 
     pub fn is_out_of_service(&self) -> bool {
@@ -183,6 +186,15 @@ pub struct Wishes {
     /// Empty is anywhere.
     pub terms: Vec<NodeSelectorTerm>,
     pub tolerations: Vec<Toleration>,
+}
+
+pub fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
+    let open_or =
+        |field: &Option<String>, value: &str| field.as_deref().is_none_or(|field| field.is_empty() || field == value);
+    let same_value = toleration.value.as_deref().unwrap_or_default() == taint.value.as_deref().unwrap_or_default();
+    open_or(&toleration.effect, &taint.effect)
+        && open_or(&toleration.key, &taint.key)
+        && (toleration.operator.as_deref() == Some("Exists") || same_value)
 }
 
 pub struct ClaimUse {
@@ -244,7 +256,7 @@ impl Slim for Workload {
         };
         let disrupted = Taint { key: DISRUPTED.into(), effect: "NoSchedule".into(), ..Default::default() };
         Self {
-            tolerates_disruption: wishes.tolerations.iter().any(|it| affinity::tolerates(it, &disrupted)),
+            tolerates_disruption: wishes.tolerations.iter().any(|it| tolerates(it, &disrupted)),
             reference,
             namespace: pod.metadata.namespace.unwrap_or_default(),
             claims: claims.collect(),
