@@ -108,12 +108,12 @@ async fn answer(
 ) -> Result<http::Response<Body>, Infallible> {
     let connection = request.extensions().get::<TlsConnectInfo<TcpConnectInfo>>();
     let chain = connection.and_then(TlsConnectInfo::peer_certs).unwrap_or_default();
-    let (entitled, refusal) = match request.uri().path() {
+    let (allowed, refusal) = match request.uri().path() {
         "/berth.v1.Transfer/Read" => (Identity::Node, "only a node's identity may read a transfer"),
         "/berth.v1.Sweeper/Reclaim" => (Identity::Sweeper, "only the sweeper's identity may reclaim an orphan"),
         _ => (Identity::Controller, "only the controller's identity may call a node"),
     };
-    if !chain.first().is_some_and(|certificate| entitled.is_named_in(certificate)) {
+    if !chain.first().is_some_and(|certificate| allowed.is_named_in(certificate)) {
         let peer = connection.and_then(|connection| connection.get_ref().remote_addr());
         tracing::warn!(?peer, method = ?request.uri().path(), "refused a caller: {refusal}");
         return Ok(Status::permission_denied(refusal).into_http());

@@ -41,21 +41,23 @@ pub enum RouteError {
     /// The node's own answer, to be passed on as it is.
     #[error(transparent)]
     Verdict(Verdict),
-    #[error("the node {node} cannot be reached: {why}")]
+    #[error("the node {node} cannot be reached: {why}; check its agent with `berth doctor`")]
     Unreachable { node: Location, why: String },
-    #[error("the controller has not heard from {0}")]
+    #[error("the controller has not heard from {0}; try again, and see `berth doctor` if that lasts")]
     Unheard(String),
-    #[error("another call for this volume is still running")]
+    #[error("another call for this volume is still running; try again")]
     Busy,
-    #[error("accessibility_requirements allow no node that has the pool \"{0}\"")]
+    #[error(
+        "accessibility_requirements allow no node that has the pool \"{0}\"; allow such a node, or see `berth pool list` for another pool"
+    )]
     NoNode(PoolName),
     #[error("the pool \"{pool}\" on the node {node} cannot take the volume: {why}")]
     Unfit { node: Location, pool: PoolName, why: String },
     #[error(transparent)]
     Conflict(Conflict),
-    #[error("there is no such {0}")]
+    #[error("there is no such {0}; check its name or id")]
     NotFound(IdType),
-    #[error("run this against the controller of a Kubernetes cluster")]
+    #[error("this needs the Kubernetes API; run it against the controller of a Kubernetes cluster")]
     OnlyWithKubernetes,
 }
 

@@ -14,15 +14,15 @@ const PAGE: u32 = 500;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum ApiError {
-    #[error("no configuration for the Kubernetes API: {0}")]
+    #[error("no configuration for the Kubernetes API: {0}; run in a pod, or set KUBECONFIG")]
     Unconfigured(String),
-    #[error("the Kubernetes API answered {code}: {message}")]
+    #[error("the Kubernetes API answered {code}: {message}; check the API server and the controller's role")]
     Refused { code: u16, message: String },
-    #[error("the Kubernetes API cannot be reached: {0}")]
+    #[error("the Kubernetes API cannot be reached: {0}; check the API server")]
     Failed(String),
-    #[error("the Kubernetes API did not answer in time")]
+    #[error("the Kubernetes API did not answer in time; try again")]
     TimedOut,
-    #[error("the list at {0} cannot be trusted: {1}")]
+    #[error("the list at {0} cannot be trusted: {1}; try again")]
     Doubtful(String, &'static str),
 }
 

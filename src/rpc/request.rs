@@ -24,11 +24,11 @@ const MOST_MAP_BYTES: usize = 4096;
 
 #[derive(Debug, thiserror::Error)]
 pub enum RequestError {
-    #[error("{0} is required")]
+    #[error("{0} is required; set it in the request")]
     Missing(&'static str),
-    #[error("{0} must not be negative")]
+    #[error("{0} must not be negative; give 0 or more")]
     Negative(&'static str),
-    #[error("{0} exceed {MOST_MAP_BYTES} bytes")]
+    #[error("{0} exceed {MOST_MAP_BYTES} bytes; shorten or drop some")]
     TooLarge(&'static str),
     #[error(transparent)]
     Name(#[from] BadName),
@@ -38,7 +38,9 @@ pub enum RequestError {
         "the access mode {0} is not supported: a volume lives on one node, so use a single-node mode such as ReadWriteOnce"
     )]
     MultiNode(&'static str),
-    #[error("volume_capabilities disagree: a volume is either a block device or one kind of filesystem")]
+    #[error(
+        "volume_capabilities disagree: a volume is either a block device or one kind of filesystem, so ask for only one"
+    )]
     MixedKinds,
     #[error(transparent)]
     Flags(#[from] BadMountFlags),
@@ -50,15 +52,15 @@ pub enum RequestError {
     Size(#[from] SizeError),
     #[error("staging_target_path is required: stage the volume first")]
     NoStagingPath,
-    #[error("there is no {} {}", .0, Quoted(.1))]
+    #[error("there is no {} {}: Berth never issued that id; use one from its lists", .0, Quoted(.1))]
     NoSuch(IdType, String),
     #[error("the ticket is unknown, used or too old; only the controller can have one issued")]
     Ticket,
     #[error("{MOST_IN_FLIGHT} calls are running already; try again")]
     Overloaded,
-    #[error("the record that came with the volume cannot be used: {0}")]
+    #[error("the record that came with the volume cannot be used: {0}; run the same release on both nodes")]
     Record(#[from] crate::pool::Damage),
-    #[error("the volume is not mounted at {}", Quoted(.0))]
+    #[error("the volume is not mounted at {}; give the absolute path where it is staged or published", Quoted(.0))]
     NotMounted(String),
     #[error("starting_token {} was not issued by Berth; list again from the start", Quoted(.0))]
     Token(String),

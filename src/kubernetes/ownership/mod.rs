@@ -43,27 +43,37 @@ pub enum OwnershipError {
     Route(#[from] RouteError),
     #[error(transparent)]
     Api(#[from] ApiError),
-    #[error("its data is on the node {node}, which is not confirmed lost: {why}")]
+    #[error(
+        "its data is on the node {node}, which is not confirmed lost: {why}, or delete its Node if it is gone for good"
+    )]
     OwnerAway { node: Location, why: RouteError },
-    #[error("its data is on the node {0}, which is lost, and failover=durability waits for that node to return")]
+    #[error(
+        "its data is on the node {0}, which is lost, and failover=durability waits for that node to return; bring it back, or delete the claim to give the data up"
+    )]
     OwnerLost(Location),
     #[error("the volume is changing hands; try again")]
     Contended,
-    #[error("the volume has been deleted")]
+    #[error("the volume has been deleted; make a new one, or look in `berth volume list --deleted`")]
     Deleted,
-    #[error("its owner, the node {0}, no longer has the volume")]
+    #[error(
+        "its owner, the node {0}, no longer has the volume; check that node's pools, and `berth volume list --deleted`"
+    )]
     Missing(Location),
-    #[error("the volume is not pinned, and no PersistentVolume holds its ownership")]
+    #[error(
+        "the volume is not pinned, and no PersistentVolume holds its ownership; make one with its id as the volumeHandle"
+    )]
     NoPersistentVolume,
     #[error("the volume is pinned to its node; clone it to get its data elsewhere")]
     Pinned,
-    #[error("its node is lost, and it cannot be made anew: {0}")]
+    #[error("its node is lost, and it cannot be made anew: {0}; bring that node back, or use a new claim")]
     Unreplaceable(&'static str),
-    #[error("the pod {0} uses the volume")]
+    #[error("the pod {0} uses the volume; stop the pod, or drain its node to move both")]
     UsedBy(String),
-    #[error("the node {0} is being drained or has been deleted, and no pod that stays there needs the volume")]
+    #[error(
+        "the node {0} is being drained or has been deleted, and no pod that stays there needs the volume; uncordon it, or choose another node"
+    )]
     Draining(Location),
-    #[error("no other node that takes pods has room for the volume")]
+    #[error("no other node that takes pods has room for the volume; add a node, or free space on one")]
     NoRoom,
 }
 
