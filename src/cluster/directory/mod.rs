@@ -246,7 +246,6 @@ impl Directory {
     }
 
     /// Any member of the group snapshot with this name.
-    #[cfg_attr(not(test), expect(dead_code, reason = "for routing group snapshots"))]
     pub fn group_named(&self, name: &VolumeName) -> Option<VolumeId> {
         let is_member = |it: &&VolumeReport| it.group.as_ref().is_some_and(|group| group.name == name.as_str());
         self.all(VolumeId::starting_at(IdType::Snapshot, None)).find(is_member).map(|member| member.id)

@@ -34,7 +34,7 @@ pub enum Step {
     Fail(OwnershipError),
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub enum Order {
     /// Swaps the annotations, unless the PersistentVolume has changed since it was read.
     Record(Owner),
@@ -257,6 +257,12 @@ impl Observed {
         } else if let Some(node) = &self.unheard {
             // After a restore of etcd, that may be the real owner.
             return Err(RouteError::Unheard(format!("the node {node}, which may have a newer copy")).into());
+        }
+        // The lost node may have sealed its copy for this one, and a controller that has heard so could still swap to it.
+        // It is asked only now, since no seal can follow the loss.
+        let there = self.holding(target)??.copy().filter(|it| it.has_arrived() && it.version.is_some());
+        if let Some(arrived) = there.filter(|it| it.generation > owner.generation) {
+            return Err(record(Owner { node, generation: arrived.generation.next() }));
         }
         // Above the generation of any move that the lost node had begun.
         let next = Owner { node: target.clone(), generation: owner.generation.next().next() };

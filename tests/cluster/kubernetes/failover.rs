@@ -68,6 +68,29 @@ fn the_whole_copy_of_a_move_whose_owner_is_lost_is_never_erased() {
 }
 
 #[test]
+fn a_failover_to_the_target_of_a_sealed_move_first_rules_that_move_out() {
+    let mut lab = Lab::start(&["64Mi", "64Mi"], &[]);
+    let volume = lab.provision("data", 4, "availability", "a");
+    lab.interrupt_move(&volume, "Seal");
+    lose(&mut lab, 0);
+    lab.trap.open();
+    lab.controller.start();
+    lab.await_node("b", true);
+    lab.trap.arm("Replace", true);
+    let (client, at) = (Client::clone(&lab.nodes[1]), lab.at(1, &volume));
+    let staging = thread::spawn(move || eventually("it is staged", || client.stage(&at).is_ok()));
+    eventually("the whole copy has made way", || lab.trap.is_holding());
+
+    // A controller that had heard of the seal could otherwise still give b the generation that it no longer has.
+    let annotations = lab.api.get(&format!("{PVS}/data"))["metadata"]["annotations"].take();
+    assert_eq!(annotations["berth.csi.local/generation"], "3");
+    lab.trap.open();
+    staging.join().unwrap();
+    assert!(fs::read(lab.mount(1, &volume).target).unwrap() == vec![0; 4 << 20]);
+    assert_eq!(lab.trash(1).len(), 1);
+}
+
+#[test]
 fn a_failing_disk_does_not_hinder_the_failover_that_follows() {
     let mut lab = Lab::start(&["64Mi", "64Mi"], &[]);
     let volume = lab.provision("cache", 4, "availability", "a");
