@@ -1,6 +1,8 @@
 //! Finds, moves, replaces and deletes unpinned volumes. `step` decides, and the rest observes and performs.
 
 mod deletion;
+#[cfg(test)]
+mod model;
 mod observed;
 mod orders;
 mod owners;

@@ -25,7 +25,7 @@ pub enum Contact {
 }
 
 /// For the API server, uncached.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub enum Question {
     IsLost(Location),
     /// Whether the PersistentVolume has changed since it was read.

@@ -1,0 +1,146 @@
+//! The controllers of the model. They observe one thing at a time, and the real `next_step` says what follows.
+
+use super::{
+    Shared,
+    nodes::{Copy, Node, id},
+};
+use crate::{
+    cluster::{Conflict, RouteError},
+    kubernetes::{
+        caches::Pv,
+        ownership::{
+            observed::{Contact, Observed, Question, Reports},
+            step::{Goal, Order, Step, next_step},
+        },
+    },
+    volume::{Failover, Location, Map, Owner},
+};
+
+pub fn location(node: usize) -> Location {
+    Location::of(["a", "b", "c"][node])
+}
+
+pub fn index(node: &Location) -> usize {
+    usize::from(node.as_str().as_bytes()[0] - b'a')
+}
+
+#[derive(Clone, Debug, PartialEq, Hash)]
+pub enum Task {
+    Idle,
+    Observing(Round),
+    /// With the owner as it was read. No owner is ever written twice, so it stands for the resourceVersion.
+    Ordering {
+        read: Option<Owner>,
+        orders: Vec<Order>,
+        released: Option<Copy>,
+        trusts_loss: bool,
+    },
+    /// On its way to the node.
+    Consent(Owner),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Hash)]
+pub struct Round {
+    /// `None` while only the reports are there, which can so be older than it by any number of steps.
+    pub owner: Option<Owner>,
+    pub reports: Option<View>,
+    /// `None` is a node with no link.
+    pub holdings: Vec<(usize, Option<Shared<Node>>)>,
+    pub answers: Vec<(Question, bool)>,
+    /// The nodes that were lost during this round. If one asked for consent, it no longer waits for the answer.
+    pub cut_off: [bool; 3],
+}
+
+#[derive(Clone, Debug, PartialEq, Hash)]
+pub struct View {
+    pub copies: Vec<Option<Copy>>,
+    /// As after a restart of the controller.
+    pub unheard: Option<usize>,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum Next {
+    AskNode(usize),
+    AskApi(Question),
+    Become(Shared<Task>),
+}
+
+impl Task {
+    pub fn trusts_loss(&self) -> bool {
+        match self {
+            Self::Observing(round) => round.found_lost().is_some(),
+            Self::Ordering { trusts_loss, .. } => *trusts_loss,
+            Self::Idle | Self::Consent(_) => false,
+        }
+    }
+}
+
+impl Round {
+    pub fn found_lost(&self) -> Option<usize> {
+        self.answers
+            .iter()
+            .find_map(|it| if let (Question::IsLost(node), true) = it { Some(index(node)) } else { None })
+    }
+
+    fn observed(&self, failover: Failover) -> Option<Observed> {
+        let (owner, View { copies, unheard }) = (self.owner.clone()?, self.reports.as_ref()?);
+        let copies = copies.iter().enumerate().filter_map(|(node, copy)| Some(copy.as_ref()?.report(&location(node))));
+        let copies: Vec<_> = copies.collect();
+        let in_reach: Vec<_> = copies.iter().map(|it| it.holder.clone()).collect();
+        let claims = copies.iter().filter(|copy| copy.is_claimed());
+        let nodes: Vec<_> = claims.map(|copy| copy.holder.clone()).collect();
+        let reports = Reports {
+            conflict: (nodes.len() > 1).then_some(Conflict { id: id(), nodes, owner: None }),
+            copies,
+            in_reach,
+            has_heard_all: unheard.is_none(),
+            has_heard_owner: *unheard != Some(index(&owner.node)),
+            // This and `unheard` can only hold a controller back, so the model lets it go ahead.
+            owner_looks_gone: true,
+            recorded: None,
+        };
+        let contact = |(node, state): &(usize, Option<Shared<Node>>)| {
+            let no_link = Contact::NoLink(RouteError::Unheard(String::new()));
+            (location(*node), state.as_ref().map_or(no_link, |it| Contact::Holds(it.holding(&location(*node)))))
+        };
+        let context = Map::from([("failover".into(), failover.name().into())]);
+        Some(Observed {
+            pv: Pv { owner: Some(owner), context, ..Pv::default() },
+            reports,
+            unheard: None,
+            holdings: self.holdings.iter().map(contact).collect(),
+            answers: self.answers.iter().map(|(question, yes)| (question.clone(), Ok(*yes))).collect(),
+        })
+    }
+
+    /// What follows for any of the goals. A round that fails is like one that is cut off, so it adds nothing.
+    pub fn options(&self, failover: Failover, nodes: usize) -> Vec<Next> {
+        let Some(seen) = self.observed(failover) else { return Vec::new() };
+        let goals =
+            (0..nodes).map(|node| Goal::BringTo(location(node))).chain([Goal::RetireOldCopies, Goal::ConcludeMove]);
+        let mut options = Vec::new();
+        for goal in goals {
+            let next = match next_step(&goal, &seen) {
+                Step::AskNode(node) => Next::AskNode(index(&node)),
+                Step::AskApi(question) => Next::AskApi(question),
+                Step::Repair(mut orders) | Step::Advance(mut orders) => {
+                    orders.retain(|order| !matches!(order, Order::Announce { .. } | Order::Refuse(_)));
+                    let read = self.owner.clone().filter(|_| orders.iter().any(|it| matches!(it, Order::Record(_))));
+                    let trusts_loss = self.found_lost().is_some();
+                    Next::Become(Task::Ordering { read, orders, released: None, trusts_loss }.into())
+                }
+                Step::Done(owner, Ok(())) if goal == Goal::BringTo(owner.node.clone()) => {
+                    if self.cut_off[index(&owner.node)] {
+                        continue;
+                    }
+                    Next::Become(Task::Consent(owner).into())
+                }
+                Step::Done(..) | Step::Fail(_) => continue,
+            };
+            if !options.contains(&next) {
+                options.push(next);
+            }
+        }
+        options
+    }
+}

@@ -1,0 +1,422 @@
+//! Checks ownership over every interleaving of a few controllers and nodes, with stateright.
+//!
+//! A controller may stall for ever between two observations or orders, lose its place, or send an order twice.
+//! Any node may be out of reach for any call, and any may be found lost, one at a time. It is then fenced, and may
+//! return as soon as no controller still acts on that finding.
+
+mod controllers;
+mod nodes;
+
+use std::{
+    collections::HashMap,
+    fmt,
+    hash::{DefaultHasher, Hash, Hasher},
+    ops::Deref,
+    sync::Arc,
+};
+
+use controllers::{Next, Round, Task, View, index, location};
+use nodes::{Copy, Node};
+use parking_lot::Mutex;
+use stateright::{Checker, Expectation, HasDiscoveries, Model, Property};
+
+use super::{observed::Question, step::Order};
+use crate::volume::{Failover, Generation, Owner, State, Status, Version};
+
+/// A value that is hashed once and never copied, which makes the check quick enough for a debug build.
+#[derive(Clone)]
+pub struct Shared<T>(u64, Arc<T>);
+
+impl<T: Hash> From<T> for Shared<T> {
+    fn from(value: T) -> Self {
+        let mut hasher = DefaultHasher::new();
+        value.hash(&mut hasher);
+        Self(hasher.finish(), value.into())
+    }
+}
+
+impl<T> Hash for Shared<T> {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        hasher.write_u64(self.0);
+    }
+}
+
+impl<T> PartialEq for Shared<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+}
+
+impl<T> Deref for Shared<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.1
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for Shared<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.1.fmt(f)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Hash)]
+struct World {
+    nodes: Vec<Shared<Node>>,
+    /// The PersistentVolume's annotations.
+    owner: Owner,
+    /// What a pod must find: the last write, or the empty volume of a failover that was allowed.
+    newest: Version,
+    has_served_old_data: bool,
+    writes: u64,
+    lost: Option<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq, Hash)]
+struct Everything {
+    world: Shared<World>,
+    /// Sorted, since controllers are all alike.
+    tasks: Vec<Shared<Task>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Bounds {
+    failover: Failover,
+    nodes: usize,
+    controllers: usize,
+    generations: u64,
+    /// Later stages only read.
+    writes: u64,
+    /// Whether reports may lack a node, or be older or newer than the read of the PersistentVolume.
+    reports_lag: bool,
+}
+
+/// What one controller's step leads to.
+type Outcomes = Vec<(Shared<World>, Shared<Task>)>;
+
+struct Handover {
+    bounds: Bounds,
+    idle: Shared<Task>,
+    /// Both by the hashes of what they depend on.
+    options: Mutex<HashMap<u64, Arc<[Next]>>>,
+    outcomes: Mutex<HashMap<(u64, u64), Arc<Outcomes>>>,
+}
+
+impl World {
+    fn in_service(&self) -> impl Iterator<Item = usize> {
+        (0..self.nodes.len()).filter(|node| self.lost != Some(*node))
+    }
+
+    fn on<T>(&mut self, node: usize, step: impl FnOnce(&mut Node) -> Option<T>) -> Option<T> {
+        let mut state = Node::clone(self.nodes.get(node).filter(|_| self.lost != Some(node))?);
+        let outcome = step(&mut state);
+        self.nodes[node] = state.into();
+        outcome
+    }
+
+    fn fenced(&self, node: usize) -> Self {
+        let mut world = self.clone();
+        world.on(node, |node| Some(std::mem::take(&mut node.is_staged)));
+        Self { lost: Some(node), ..world }
+    }
+
+    fn owners_copy(&self) -> Option<&Copy> {
+        self.nodes[index(&self.owner.node)].copy.as_ref()
+    }
+
+    fn is_staged_with(&self, is_wanted: impl Fn(&Copy) -> bool) -> bool {
+        self.nodes.iter().any(|node| node.is_staged && node.copy.as_ref().is_some_and(&is_wanted))
+    }
+
+    /// `None` if the order fails.
+    fn obey(&mut self, order: &Order, read: Option<&Owner>, failover: Failover) -> Option<()> {
+        match order {
+            Order::Record(owner) if read == Some(&self.owner) => {
+                let may_start_empty = failover == Failover::Availability && self.lost == Some(index(&self.owner.node));
+                self.owner = owner.clone();
+                let empty =
+                    self.owners_copy().filter(|it| may_start_empty && *it.status.state() == State::Arrived(None));
+                self.newest = empty.map_or(self.newest, |empty| empty.data);
+                Some(())
+            }
+            Order::Seal { node, version, to } => self.on(index(node), |node| node.seal(*version, to)),
+            Order::Retire { node, owner } => self.on(index(node), |node| node.retire(owner)),
+            Order::Confirm(owner) => self.on(index(&owner.node), |node| node.confirm(owner.generation)),
+            Order::Replace(Owner { node: here, generation }) => {
+                let status = Status::new(failover, location(0)).replacing(*generation);
+                let empty = Copy { status, data: Version(100 + generation.0), birth: *generation };
+                self.on(index(here), |node| node.replace(here, empty))
+            }
+            Order::Record(_) | Order::Copy { .. } | Order::Announce { .. } | Order::Refuse(_) => None,
+        }
+    }
+}
+
+impl Handover {
+    fn options(&self, task: &Shared<Task>, round: &Round) -> Arc<[Next]> {
+        let Bounds { failover, nodes, .. } = self.bounds;
+        self.options.lock().entry(task.0).or_insert_with(|| round.options(failover, nodes).into()).clone()
+    }
+
+    /// Deciding is no step of its own, since nobody else can tell when it happens.
+    fn decide(&self, round: Round) -> Vec<Shared<Task>> {
+        let task = Shared::from(Task::Observing(round.clone()));
+        if round.owner.is_none() || round.reports.is_none() {
+            return vec![task];
+        }
+        let then = |next: &Next| if let Next::Become(decided) = next { decided.clone() } else { task.clone() };
+        self.options(&task, &round).iter().map(then).collect()
+    }
+
+    fn observe(&self, world: &World, task: &Shared<Task>, round: &Round) -> Vec<Round> {
+        let mut rounds = Vec::new();
+        let mut add = |note: &dyn Fn(&mut Round)| {
+            let mut round = round.clone();
+            note(&mut round);
+            rounds.push(round);
+        };
+        if round.owner.is_none() && self.bounds.reports_lag {
+            add(&|round| round.owner = Some(world.owner.clone()));
+        }
+        if round.reports.is_none() {
+            let holders = (0..world.nodes.len()).filter(|node| world.nodes[*node].copy.is_some());
+            for unheard in holders.filter(|_| self.bounds.reports_lag).map(Some).chain([None]) {
+                let heard =
+                    |(node, state): (usize, &Shared<Node>)| state.outside().copy.filter(|_| Some(node) != unheard);
+                let copies: Vec<_> = world.nodes.iter().enumerate().map(heard).collect();
+                add(&|round| {
+                    round.reports = Some(View { copies: copies.clone(), unheard });
+                    if !self.bounds.reports_lag {
+                        round.owner = Some(world.owner.clone());
+                    }
+                });
+            }
+        }
+        for option in self.options(task, round).iter() {
+            match option {
+                Next::AskNode(node) => {
+                    add(&|round| round.holdings.push((*node, None)));
+                    if world.lost != Some(*node) {
+                        add(&|round| round.holdings.push((*node, Some(world.nodes[*node].outside().into()))));
+                    }
+                }
+                Next::AskApi(question) => {
+                    add(&|round| round.answers.push((question.clone(), false)));
+                    if !matches!(question, Question::IsLost(node) if world.lost.is_some_and(|lost| lost != index(node)))
+                    {
+                        add(&|round| round.answers.push((question.clone(), true)));
+                    }
+                }
+                Next::Become(_) => {}
+            }
+        }
+        rounds
+    }
+
+    fn outcomes(&self, before: &Shared<World>, task: &Shared<Task>) -> Outcomes {
+        let observe = |round: &Round| {
+            let mut outcomes = Vec::new();
+            for round in self.observe(before, task, round) {
+                let world = round.found_lost().map_or(before.clone(), |node| before.fenced(node).into());
+                outcomes.extend(self.decide(round).into_iter().map(|task| (world.clone(), task)));
+            }
+            outcomes
+        };
+        let mut world = World::clone(before);
+        let tasks = match &**task {
+            Task::Idle => return observe(&Round::default()),
+            Task::Observing(round) => return observe(round),
+            Task::Consent(owner) => {
+                let write = (world.writes < self.bounds.writes).then_some(Version(world.writes + 1));
+                if let Some(found) = world.on(index(&owner.node), |node| node.stage(owner.generation, write)) {
+                    world.has_served_old_data |= found != world.newest;
+                    (world.newest, world.writes) = write.map_or((world.newest, world.writes), |data| (data, data.0));
+                }
+                vec![self.idle.clone()]
+            }
+            Task::Ordering { read, orders, released, trusts_loss } => {
+                let then = |orders: &[Order], released| match orders {
+                    [] => self.idle.clone(),
+                    _ => Task::Ordering {
+                        read: read.clone(),
+                        orders: orders.into(),
+                        released,
+                        trusts_loss: *trusts_loss,
+                    }
+                    .into(),
+                };
+                let next = match (orders.split_first(), released) {
+                    (Some((Order::Copy { from, .. }, _)), None) => world
+                        .on(index(&from.node), |node| node.release(from.generation))
+                        .map(|it| then(orders, Some(it))),
+                    (Some((Order::Copy { to, .. }, rest)), Some(released)) => {
+                        world.on(index(to), |node| node.adopt(to, released)).map(|()| then(rest, None))
+                    }
+                    (Some((order, rest)), _) => {
+                        let is_done = world.obey(order, read.as_ref(), self.bounds.failover).is_some();
+                        (is_done || matches!(order, Order::Retire { .. })).then(|| then(rest, None))
+                    }
+                    (None, _) => None,
+                };
+                // The task itself is for an order that comes again.
+                next.into_iter().chain([task.clone()]).collect()
+            }
+        };
+        let world = Shared::from(world);
+        let mut outcomes: Outcomes = tasks.into_iter().map(|task| (world.clone(), task)).collect();
+        // A node that is out of reach keeps its old copy.
+        if let Task::Ordering { read, orders, trusts_loss, .. } = &**task
+            && let [Order::Retire { .. }, rest @ ..] = &orders[..]
+        {
+            let (read, orders) = (read.clone(), rest.into());
+            outcomes.push((
+                before.clone(),
+                Task::Ordering { read, orders, released: None, trusts_loss: *trusts_loss }.into(),
+            ));
+        }
+        outcomes
+    }
+
+    /// What nodes do by themselves.
+    fn events(&self, before: &World) -> Outcomes {
+        let mut outcomes = Vec::new();
+        for node in before.in_service() {
+            let unstage = |node: &mut Node| std::mem::take(&mut node.is_staged).then_some(());
+            for event in [Node::finish_copy, unstage] {
+                let mut world = before.clone();
+                outcomes.extend(world.on(node, event).map(|()| (world.into(), self.idle.clone())));
+            }
+        }
+        outcomes
+    }
+
+    fn remembered(&self, key: (u64, u64), work_out: impl FnOnce() -> Outcomes) -> Arc<Outcomes> {
+        let is_in_bounds = |world: &World| {
+            let generations = world.nodes.iter().filter_map(|node| node.status()).map(Status::generation);
+            generations.chain([world.owner.generation]).all(|it| it.0 <= self.bounds.generations)
+        };
+        let bounded = || work_out().into_iter().filter(|(world, _)| is_in_bounds(world)).collect::<Vec<_>>().into();
+        self.outcomes.lock().entry(key).or_insert_with(bounded).clone()
+    }
+}
+
+impl Model for Handover {
+    type State = Everything;
+    /// The state that follows.
+    type Action = Everything;
+
+    fn init_states(&self) -> Vec<Everything> {
+        let (status, data) = (Status::new(self.bounds.failover, location(0)), Version(0));
+        let mut nodes = vec![Shared::from(Node::default()); self.bounds.nodes];
+        nodes[0] = Node { copy: Some(Copy { status, data, birth: Generation::FIRST }), ..Node::default() }.into();
+        let owner = Owner { node: location(0), generation: Generation::FIRST };
+        let world = World { nodes, owner, newest: data, has_served_old_data: false, writes: 0, lost: None };
+        vec![Everything { world: world.into(), tasks: vec![self.idle.clone(); self.bounds.controllers] }]
+    }
+
+    fn actions(&self, now: &Everything, next: &mut Vec<Everything>) {
+        let Everything { world, tasks } = now;
+        for (controller, task) in tasks.iter().enumerate() {
+            let crash = (world.clone(), self.idle.clone());
+            for (world, task) in
+                self.remembered((world.0, task.0), || self.outcomes(world, task)).iter().chain([&crash])
+            {
+                let mut tasks = tasks.clone();
+                tasks[controller] = task.clone();
+                next.push(Everything { world: world.clone(), tasks });
+            }
+        }
+        for (world, _) in self.remembered((world.0, 0), || self.events(world)).iter() {
+            next.push(Everything { world: world.clone(), tasks: tasks.clone() });
+        }
+    }
+
+    fn next_state(&self, _: &Everything, mut next: Everything) -> Option<Everything> {
+        if next.world.lost.is_some() && !next.tasks.iter().any(|task| task.trusts_loss()) {
+            next.world = World { lost: None, ..World::clone(&next.world) }.into();
+        }
+        for task in &mut next.tasks {
+            match (&**task, next.world.lost) {
+                (Task::Observing(round), Some(lost)) if !round.cut_off[lost] => {
+                    let mut round = round.clone();
+                    round.cut_off[lost] = true;
+                    *task = Task::Observing(round).into();
+                }
+                (Task::Consent(owner), Some(lost)) if index(&owner.node) == lost => *task = self.idle.clone(),
+                // Its swap can only fail now.
+                (Task::Ordering { read: Some(read), orders, trusts_loss: false, .. }, _)
+                    if *read != next.world.owner && matches!(orders.first(), Some(Order::Record(_))) =>
+                {
+                    *task = self.idle.clone();
+                }
+                _ => {}
+            }
+        }
+        next.tasks.sort_by_key(|task| task.0);
+        Some(next)
+    }
+
+    fn properties(&self) -> Vec<Property<Self>> {
+        let mut properties = vec![
+            Property::<Self>::always("at most one copy is writable", |_, now| {
+                now.world.nodes.iter().filter(|node| node.is_staged).count() <= 1
+            }),
+            Property::<Self>::always("a pod finds the newest data", |_, now| !now.world.has_served_old_data),
+            Property::<Self>::always("the owner has all of the newest data", |_, Everything { world, .. }| {
+                world.owners_copy().is_some_and(|it| it.data == world.newest && it.status.state().progress().is_none())
+            }),
+            Property::<Self>::sometimes("a moved volume is used", |_, now| {
+                now.world.is_staged_with(|copy| copy.birth == Generation::FIRST) && !now.world.nodes[0].is_staged
+            }),
+        ];
+        if self.bounds.failover == Failover::Availability {
+            properties.push(Property::<Self>::sometimes("a replaced volume is used", |_, now| {
+                now.world.is_staged_with(|copy| copy.birth > Generation::FIRST)
+            }));
+        }
+        properties
+    }
+}
+
+/// `deeper` is for `make soak`.
+fn check(usual: Bounds, deeper: Bounds) {
+    let bounds = if std::env::var_os("BERTH_SOAK").is_some() { deeper } else { usual };
+    let model = Handover { bounds, idle: Task::Idle.into(), options: Mutex::default(), outcomes: Mutex::default() };
+    let checker = model.checker().finish_when(HasDiscoveries::AnyFailures).spawn_bfs().join();
+    println!("{bounds:?}: {} states", checker.unique_state_count());
+    for property in checker.model().properties().iter().filter(|it| it.expectation == Expectation::Always) {
+        if let Some(path) = checker.discovery(property.name) {
+            path.into_states().iter().for_each(|state| println!("{state:?}"));
+            panic!("after the states above, it is not true that {}", property.name);
+        }
+    }
+    checker.assert_properties();
+}
+
+const MOVE: Bounds =
+    Bounds { failover: Failover::Durability, nodes: 2, controllers: 2, generations: 2, writes: 1, reports_lag: true };
+const FAILOVER: Bounds =
+    Bounds { failover: Failover::Availability, generations: 3, writes: 0, reports_lag: false, ..MOVE };
+
+#[test]
+fn two_controllers_race_over_a_move() {
+    check(MOVE, Bounds { generations: 3, ..MOVE });
+}
+
+#[test]
+fn two_controllers_race_over_a_move_and_a_failover() {
+    check(FAILOVER, Bounds { writes: 1, ..FAILOVER });
+}
+
+#[test]
+fn a_volume_goes_back_and_forth() {
+    let bounds = Bounds { controllers: 1, generations: 5, writes: 2, reports_lag: true, ..FAILOVER };
+    check(bounds, Bounds { generations: 7, ..bounds });
+}
+
+#[test]
+fn a_third_node_competes() {
+    let bounds = Bounds { nodes: 3, controllers: 1, ..FAILOVER };
+    check(bounds, Bounds { writes: 1, ..bounds });
+}
