@@ -34,9 +34,12 @@ pub fn copy(tls: &Path, from: &Path, to: &Path) -> f64 {
     let certificate = |name| CertificateDer::from_pem_file(tls.join(name)).unwrap();
     let (mut roots, key) = (RootCertStore::empty(), PrivateKeyDer::from_pem_file(tls.join("tls.key")).unwrap());
     roots.add(certificate("ca.crt")).unwrap();
-    let server =
-        ServerConfig::builder().with_no_client_auth().with_single_cert(vec![certificate("tls.crt")], key).unwrap();
-    let client = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+    #[allow(deprecated, reason = "it is the provider that Berth uses")]
+    let (provider, tls13) = (Arc::new(rustls::crypto::ring::default_provider()), [&rustls::version::TLS13]);
+    let server = ServerConfig::builder_with_provider(provider.clone()).with_protocol_versions(&tls13).unwrap();
+    let server = server.with_no_client_auth().with_single_cert(vec![certificate("tls.crt")], key).unwrap();
+    let client = ClientConfig::builder_with_provider(provider).with_protocol_versions(&tls13).unwrap();
+    let client = client.with_root_certificates(roots).with_no_client_auth();
     let open = |path, is_new| {
         File::options().read(true).write(is_new).create(is_new).custom_flags(nix::libc::O_DIRECT).open(path).unwrap()
     };

@@ -91,7 +91,7 @@ impl Problems {
     pub fn add(&mut self, problem: Problem) {
         let separator = if self.message.is_empty() { "" } else { "; " };
         self.message = format!("{}{separator}{}", self.message, problem.message);
-        self.reasons.push(problem.ailment.into());
+        self.reasons.push(problem.reason.into());
     }
 }
 

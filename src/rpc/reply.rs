@@ -190,7 +190,7 @@ pub fn summary(summary: Summary) -> berth::Volume {
         ..summary.record.as_deref().map(record).unwrap_or_default()
     };
     if let Some(problem) = summary.problem {
-        (known.ailments, known.problem, known.only_copying) = (vec![problem.ailment.into()], problem.message, false);
+        (known.ailments, known.problem, known.only_copying) = (vec![problem.reason.into()], problem.message, false);
     }
     known
 }

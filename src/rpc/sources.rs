@@ -27,7 +27,7 @@ impl Catalogue for Local {
     }
 
     async fn resolve(&self, id_type: IdType, name: VolumeName) -> Result<VolumeId, Refusal> {
-        Ok(self.node.inspect(&format!("the name {name}"), None, move |node| node.resolve(id_type, &name)).await?)
+        Ok(self.node.inspect(&format!("the name {name}"), None, move |node| node.pools.resolve(id_type, &name)).await?)
     }
 
     async fn detail(&self, id: VolumeId) -> Result<berth::VolumeDetail, Refusal> {

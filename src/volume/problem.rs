@@ -21,12 +21,12 @@ pub enum Reason {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Problem {
-    pub ailment: Reason,
+    pub reason: Reason,
     pub message: String,
 }
 
 impl Reason {
     pub fn because(self, message: impl ToString) -> Problem {
-        Problem { ailment: self, message: message.to_string() }
+        Problem { reason: self, message: message.to_string() }
     }
 }

@@ -70,8 +70,8 @@ impl Node {
 fn data_problem(pool: &OpenPool, volume: &Volume) -> Option<Problem> {
     let footprint = pool.disks().footprint(volume.id);
     let Some(footprint) = footprint.as_ref().ok().filter(|footprint| footprint.length >= volume.size) else {
-        let ailment = if footprint.is_ok() { Reason::DataTruncated } else { Reason::DataUnreachable };
-        return pool.intact_allocation(volume).err().map(|error| ailment.because(error));
+        let reason = if footprint.is_ok() { Reason::DataTruncated } else { Reason::DataUnreachable };
+        return pool.intact_allocation(volume).err().map(|error| reason.because(error));
     };
     let (unreserved, space) = (volume.size.minus(footprint.allocated), || pool.disks().space().ok());
     match (volume.state(), volume.settings.provisioning) {

@@ -14,7 +14,6 @@ use crate::{
     pool::{self, OpenError, PoolSpec, Room, Verdict},
     volume::{
         AccessType, Bytes, IdType, Location, PoolName, Problem, Provisioning, SectorSize, Selection, Volume, VolumeId,
-        VolumeName,
     },
 };
 
@@ -72,10 +71,6 @@ pub struct PoolState {
 impl Node {
     pub fn volume(&self, id: VolumeId) -> Result<Arc<Volume>, NodeError> {
         self.ready(id).map(|(_, volume)| volume)
-    }
-
-    pub fn resolve(&self, id_type: IdType, name: &VolumeName) -> Result<VolumeId, NodeError> {
-        self.pools.resolve(id_type, name)
     }
 
     pub fn summary(&self, id: VolumeId) -> Result<Summary, NodeError> {

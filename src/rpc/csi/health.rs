@@ -14,8 +14,8 @@ use crate::{
 };
 
 /// A volume whose node or pool gives no answer is unwell, and that is the answer.
-pub fn out_of_reach(id: VolumeId, ailment: Reason, why: String) -> berth::Volume {
-    berth::Volume { id: id.into(), problem: why, ailments: vec![ailment.into()], ..Default::default() }
+pub fn out_of_reach(id: VolumeId, reason: Reason, why: String) -> berth::Volume {
+    berth::Volume { id: id.into(), problem: why, ailments: vec![reason.into()], ..Default::default() }
 }
 
 pub fn volume(known: berth::Volume) -> csi::VolumeHealth {

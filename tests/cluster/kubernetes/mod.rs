@@ -4,8 +4,8 @@ mod admission;
 mod conflicts;
 mod failover;
 mod guards;
-mod loans;
 mod monitoring;
+mod move_checks;
 mod moves;
 mod sweeper;
 
