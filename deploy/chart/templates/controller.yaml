@@ -133,11 +133,11 @@ spec:
           args:
             - --csi-address=/csi/csi.sock
             - --port=50051
-            - --http-endpoint=:9811
+            - --http-endpoint=:9812
             - --tls-cert=/etc/metadata/tls.crt
             - --tls-key=/etc/metadata/tls.key
           readinessProbe:
-            httpGet: {path: /health, port: 9811}
+            httpGet: {path: /health, port: 9812}
           resources:
             {{- toYaml $sidecars.resources | nindent 12 }}
           securityContext:
