@@ -248,7 +248,11 @@ impl Directory {
     /// Any member of the group snapshot with this name.
     pub fn group_named(&self, name: &VolumeName) -> Option<VolumeId> {
         let is_member = |it: &&VolumeReport| it.group.as_ref().is_some_and(|group| group.name == name.as_str());
-        self.all(VolumeId::starting_at(IdType::Snapshot, None)).find(is_member).map(|member| member.id)
+        self.snapshots().find(is_member).map(|member| member.id)
+    }
+
+    pub fn snapshots(&self) -> impl Iterator<Item = &VolumeReport> {
+        self.all(VolumeId::starting_at(IdType::Snapshot, None))
     }
 
     fn clash(&self, id: VolumeId) -> Option<String> {

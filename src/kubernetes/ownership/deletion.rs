@@ -2,7 +2,7 @@
 
 use super::{Ownership, OwnershipError, Settled};
 use crate::{
-    cluster::RouteError,
+    cluster::{RouteError, VolumeReport},
     volume::{Generation, Owner, VolumeId, VolumeName},
 };
 
@@ -42,10 +42,32 @@ impl Ownership {
         self.owners.mark_deleted(&pv).await
     }
 
+    /// Whether the group snapshot counts as deleted.
+    pub async fn write_off_group_if_lost(&self, group: VolumeId) -> Result<bool, OwnershipError> {
+        let is_member = |it: &&VolumeReport| it.group.as_ref().is_some_and(|its| its.id == group);
+        let members: Vec<_> =
+            self.cluster.directory().snapshots().filter(is_member).map(|it| (it.id, it.as_owner())).collect();
+        let mut is_lost = !members.is_empty() || self.write_off_if_lost(group, None).await?;
+        for (id, owner) in members {
+            is_lost &= self.write_off_if_lost(id, Some(&owner)).await?;
+        }
+        Ok(is_lost)
+    }
+
+    async fn write_off_if_lost(&self, id: VolumeId, owner: Option<&Owner>) -> Result<bool, OwnershipError> {
+        let node = owner.map_or(id.node_digest(), |owner| owner.node.digest());
+        // Until the PersistentVolumes are known, it may be one that has moved on from that node.
+        let is_lost = self.caches.volumes.is_filled() && self.losses.is_lost(node).await?;
+        if is_lost {
+            tracing::warn!(%id, "counted as deleted, since its node is lost; the data stays on that node's disk");
+            owner.iter().for_each(|owner| self.cluster.write_off(id, &owner.node));
+        }
+        Ok(is_lost)
+    }
+
     async fn delete_where_reported(&self, id: VolumeId) -> Result<(), OwnershipError> {
         let owner = self.cluster.directory().volume(id).filter(|copy| !copy.is_incoming()).map(|copy| copy.as_owner());
         let is_in_limbo = self.cluster.directory().volume(id).is_some_and(|copy| copy.is_changing_hands());
-        let node = owner.as_ref().map_or(id.node_digest(), |owner| owner.node.digest());
         match self.cluster.route(id) {
             // With no PersistentVolume, nothing else would ever end its move.
             Ok(link) if is_in_limbo => {
@@ -53,11 +75,7 @@ impl Ownership {
             }
             Ok(link) => link.delete(id).await?,
             Err(conflict @ RouteError::Conflict(_)) => return Err(conflict.into()),
-            // Until the PersistentVolumes are known, it may be one that has moved on from that node.
-            Err(_) if self.caches.volumes.is_filled() && self.losses.is_lost(node).await? => {
-                tracing::warn!(%id, "counted as deleted, since its node is lost; the data stays on that node's disk");
-                owner.iter().for_each(|owner| self.cluster.write_off(id, &owner.node));
-            }
+            Err(_) if self.write_off_if_lost(id, owner.as_ref()).await? => {}
             Err(error) => return Err(error.into()),
         }
         if let Some(owner) = owner.filter(|owner| owner.generation.0 > 0) {

@@ -173,7 +173,12 @@ impl GroupController for Routed {
             let Some((id, members)) = parse_group(&asked.group_snapshot_id, &asked.snapshot_ids)? else {
                 return Ok(csi::DeleteVolumeGroupSnapshotResponse {});
             };
-            let link = self.cluster.route(routing_id(id, &members))?;
+            let link = match (self.cluster.route(routing_id(id, &members)), &self.kubernetes) {
+                (Err(_), Some(kubernetes)) if kubernetes.ownership.write_off_group_if_lost(id).await? => {
+                    return Ok(csi::DeleteVolumeGroupSnapshotResponse {});
+                }
+                (link, _) => link?,
+            };
             Ok(link
                 .change(GroupControllerClient::new(link.channel()).delete_volume_group_snapshot(asked.clone()))
                 .await?)
