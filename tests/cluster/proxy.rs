@@ -75,6 +75,8 @@ type Relayed = std::pin::Pin<Box<dyn Future<Output = http::Response<Body>> + Sen
 pub struct Trap {
     armed: Arc<Mutex<Option<(String, bool)>>>,
     is_holding: Arc<AtomicBool>,
+    /// Whether the call that was held goes on to the node, and so is only late.
+    is_delaying: Arc<AtomicBool>,
 }
 
 impl Trap {
@@ -84,22 +86,29 @@ impl Trap {
             let caught =
                 trap.armed.lock().unwrap().take_if(|(method, _)| request.uri().path().ends_with(method.as_str()));
             let (relayed, is_holding) = (relay(request), trap.is_holding.clone());
+            let is_delaying = caught.is_some() && trap.is_delaying.swap(false, Ordering::SeqCst);
             async move {
                 let Some((_, has_acted)) = caught else { return relayed.await };
+                let mut relayed = Box::pin(relayed);
                 if has_acted {
-                    relayed.await;
+                    (&mut relayed).await;
                 }
                 is_holding.store(true, Ordering::SeqCst);
                 while is_holding.load(Ordering::SeqCst) {
                     tokio::time::sleep(Duration::from_millis(5)).await;
                 }
-                Status::unavailable("trapped").into_http()
+                if is_delaying { relayed.await } else { Status::unavailable("trapped").into_http() }
             }
         })
     }
 
     pub fn arm(&self, method: &str, has_acted: bool) {
         *self.armed.lock().unwrap() = Some((method.into(), has_acted));
+    }
+
+    pub fn delay(&self, method: &str) {
+        self.is_delaying.store(true, Ordering::SeqCst);
+        self.arm(method, false);
     }
 
     pub fn is_holding(&self) -> bool {

@@ -15,6 +15,7 @@ use crate::volume::{
 /// On a PersistentVolume.
 pub const OWNER: &str = "berth.csi.local/owner";
 pub const GENERATION: &str = "berth.csi.local/generation";
+pub const STAGED: &str = "berth.csi.local/staged-after-version";
 pub const DELETED: &str = "berth.csi.local/deleted";
 /// On a pod: the nodes that admission has confined it to.
 pub const PLACEMENT: &str = "berth.csi.local/placement";

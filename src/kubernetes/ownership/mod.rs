@@ -191,11 +191,11 @@ impl Ownership {
                     goal = if matches!(goal, Goal::BringTo(_)) { goal } else { Goal::Settle };
                     (repairs, seen) = (0, self.observe(id).await?);
                 }
-                Step::Done(owner, reach) => {
-                    reach.iter().for_each(|()| self.cluster.note_owner(id, &owner.node));
-                    let link = reach.and_then(|()| self.cluster.directory().link(&owner.node));
-                    return Ok(Settled { pv: seen.pv, owner, link });
-                }
+                Step::Mark(owner) => match self.owners.mark_staged(&seen.pv).await {
+                    Err(OwnershipError::Contended) => (repairs, seen) = (repairs + 1, self.observe(id).await?),
+                    marked => return marked.map(|()| self.settled(id, seen.pv, owner, Ok(()))),
+                },
+                Step::Done(owner, reach) => return Ok(self.settled(id, seen.pv, owner, reach)),
                 Step::Fail(error) => {
                     if matches!(error, OwnershipError::OwnerLost(_))
                         && self.events.is_news(format!("lost {id}"), REMINDER_PAUSE)
@@ -208,6 +208,12 @@ impl Ownership {
             }
         }
         Err(OwnershipError::Contended)
+    }
+
+    fn settled(&self, id: VolumeId, pv: Pv, owner: Owner, reach: Result<(), RouteError>) -> Settled {
+        reach.iter().for_each(|()| self.cluster.note_owner(id, &owner.node));
+        let link = reach.and_then(|()| self.cluster.directory().link(&owner.node));
+        Settled { pv, owner, link }
     }
 
     async fn observe(&self, id: VolumeId) -> Result<Observed, OwnershipError> {

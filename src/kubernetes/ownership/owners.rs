@@ -12,7 +12,7 @@ use crate::{
     cluster::Cluster,
     kubernetes::{
         ApiError, api,
-        caches::{Caches, DELETED, GENERATION, OWNER, Pv, Slim},
+        caches::{Caches, DELETED, GENERATION, OWNER, Pv, STAGED, Slim},
         loss::Losses,
     },
     volume::{Failover, Location, Owner, VolumeId},
@@ -89,6 +89,11 @@ impl Owners {
         self.recorded.lock().extend(pv.id.map(|id| (id, owner.clone())));
         tracing::info!(pv = pv.name, owner = %owner.node, generation = %owner.generation, "recorded the owner");
         Ok(())
+    }
+
+    /// The value only has to be new, and the resourceVersion always is.
+    pub async fn mark_staged(&self, pv: &Pv) -> Result<(), OwnershipError> {
+        self.annotate(pv, json!({STAGED: pv.version})).await
     }
 
     pub async fn mark_deleted(&self, pv: &Pv) -> Result<(), OwnershipError> {

@@ -31,6 +31,8 @@ pub enum Step {
     Advance(Vec<Order>),
     /// The owner has the volume at rest, or cannot be asked for this reason.
     Done(Owner, Result<(), RouteError>),
+    /// Done, once the PersistentVolume is written, so that any failover which has read it fails to swap.
+    Mark(Owner),
     Fail(OwnershipError),
 }
 
@@ -132,6 +134,8 @@ impl Observed {
             // An old copy stays as it is until the newer one has been seen.
             (_, Err(why)) => return Ok(Step::Done(owner, Err(why))),
             (Goal::BringTo(node), Ok(copy)) if *node != owner.node => self.advance_move(copy, node)?,
+            // The node may be just back from being lost, while another controller still replaces its volume.
+            (Goal::BringTo(_), Ok(copy)) if may_fail_over(&copy.parameters) => return Ok(Step::Mark(owner)),
             (Goal::ConcludeMove, Ok(copy)) => self.conclude_any_move(copy)?,
             (Goal::RetireOldCopies, Ok(_)) => self.retirements(&owner).collect(),
             (Goal::BringTo(_) | Goal::Settle, Ok(_)) => Vec::new(),
@@ -259,14 +263,14 @@ impl Observed {
             return Err(RouteError::Unheard(format!("the node {node}, which may have a newer copy")).into());
         }
         // The lost node may have sealed its copy for this one, and a controller that has heard so could still swap to it.
-        // It is asked only now, since no seal can follow the loss.
-        let there = self.holding(target)??.copy().filter(|it| it.has_arrived() && it.version.is_some());
-        if let Some(arrived) = there.filter(|it| it.generation > owner.generation) {
+        let arrived = self.holding(target)??.copy().filter(|it| it.has_arrived() && it.version.is_some());
+        if let Some(arrived) = arrived.filter(|it| it.generation > owner.generation) {
             return Err(record(Owner { node, generation: arrived.generation.next() }));
         }
+        let retirement = arrived.map(|_| Order::Retire { node: target.clone(), owner: owner.clone() });
         // Above the generation of any move that the lost node had begun.
         let next = Owner { node: target.clone(), generation: owner.generation.next().next() };
-        Ok(vec![Order::Replace(next.clone()), Order::Record(next)])
+        Ok(retirement.into_iter().chain([Order::Replace(next.clone()), Order::Record(next)]).collect())
     }
 }
 

@@ -204,9 +204,10 @@ impl Status {
         self.to_generation(generation, State::Arrived(None))
     }
 
-    /// The controller has judged by an owner two generations back, so anything newer is news to it.
+    /// The controller has judged by an owner two generations back, so anything newer is news to it. So is the whole copy
+    /// of a move, which it would have retired first.
     pub fn allows_replacement(&self, generation: Generation) -> bool {
-        matches!(self.state, State::Arriving(_) | State::Arrived(_)) || self.generation().next().next() < generation
+        matches!(self.state, State::Arriving(_) | State::Arrived(None)) || self.generation().next().next() < generation
     }
 
     /// What becomes of this copy when `version` arrives as `generation`. `None` if it is that very copy.

@@ -163,3 +163,47 @@ fn each_mode_after_a_loss_and_after_the_nodes_return() {
     assert_data(&fresh.target, 4);
     assert_data(&lab.mount(1, &ledger).target, 1);
 }
+
+#[test]
+fn a_group_snapshot_on_a_lost_node_can_be_deleted() {
+    let mut lab = Lab::start(&["64Mi", "64Mi"], &[]);
+    let [data, log] = ["data", "log"].map(|name| lab.provision(name, 1, "pinned", "a").1);
+    let group = lab.controller.group("moment", &[&data, &log]).unwrap();
+    lab.nodes[0].kill();
+    outlast_the_grace_period();
+    refused(lab.controller.delete_group(&group), Unavailable, &[]);
+
+    lab.api.delete(NODES, "a");
+    eventually("it counts as deleted", || lab.controller.delete_group(&group).is_ok());
+    assert_eq!(lab.controller.json(&["snapshot", "list"]), json!([]));
+    lab.controller.delete_group(&group).unwrap();
+}
+
+#[test]
+fn a_node_that_returns_during_a_failover_stays_the_only_writer() {
+    let mut lab = Lab::start(&["64Mi", "64Mi"], &[]);
+    let volume = lab.provision("data", 4, "availability", "a");
+    lab.fill(0, &volume, 1);
+    lose(&mut lab, 0);
+    lab.trap.delay("Replace");
+    let (client, at, trap) = (Client::clone(&lab.nodes[1]), lab.at(1, &volume), lab.trap.clone());
+    let staging = thread::spawn(move || {
+        let mut outcome = client.stage(&at);
+        while outcome.as_ref().is_err_and(|status| status.message().contains("not confirmed lost"))
+            && !trap.is_holding()
+        {
+            thread::sleep(Duration::from_millis(100));
+            outcome = client.stage(&at);
+        }
+        outcome
+    });
+    eventually("the failover has begun", || lab.trap.is_holding());
+
+    lab.nodes[0].start();
+    lab.await_node("a", true);
+    let returned = lab.mount(0, &volume);
+    lab.trap.open();
+    refused(staging.join().unwrap(), FailedPrecondition, &["still staged"]);
+    assert_data(&returned.target, 1);
+    assert!(lab.api.events("VolumeReplaced").is_empty());
+}

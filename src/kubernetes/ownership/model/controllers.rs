@@ -28,13 +28,14 @@ pub fn index(node: &Location) -> usize {
 pub enum Task {
     Idle,
     Observing(Round),
-    /// With the owner as it was read. No owner is ever written twice, so it stands for the resourceVersion.
+    /// With the owner as it was read, until the PersistentVolume is written, and the node that was found lost.
     Ordering {
         read: Option<Owner>,
         orders: Vec<Order>,
         released: Option<Copy>,
-        trusts_loss: bool,
+        lost: Option<usize>,
     },
+    Marking(Owner),
     /// On its way to the node.
     Consent(Owner),
 }
@@ -49,6 +50,8 @@ pub struct Round {
     pub answers: Vec<(Question, bool)>,
     /// The nodes that were lost during this round. If one asked for consent, it no longer waits for the answer.
     pub cut_off: [bool; 3],
+    /// The PersistentVolume has been marked since it was read.
+    pub is_outdated: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Hash)]
@@ -65,23 +68,11 @@ pub enum Next {
     Become(Shared<Task>),
 }
 
-impl Task {
-    pub fn trusts_loss(&self) -> bool {
-        match self {
-            Self::Observing(round) => round.found_lost().is_some(),
-            Self::Ordering { trusts_loss, .. } => *trusts_loss,
-            Self::Idle | Self::Consent(_) => false,
-        }
-    }
+pub fn lost_node(answer: &(Question, bool)) -> Option<usize> {
+    if let (Question::IsLost(node), true) = answer { Some(index(node)) } else { None }
 }
 
 impl Round {
-    pub fn found_lost(&self) -> Option<usize> {
-        self.answers
-            .iter()
-            .find_map(|it| if let (Question::IsLost(node), true) = it { Some(index(node)) } else { None })
-    }
-
     fn observed(&self, failover: Failover) -> Option<Observed> {
         let (owner, View { copies, unheard }) = (self.owner.clone()?, self.reports.as_ref()?);
         let copies = copies.iter().enumerate().filter_map(|(node, copy)| Some(copy.as_ref()?.report(&location(node))));
@@ -125,10 +116,13 @@ impl Round {
                 Step::AskApi(question) => Next::AskApi(question),
                 Step::Repair(mut orders) | Step::Advance(mut orders) => {
                     orders.retain(|order| !matches!(order, Order::Announce { .. } | Order::Refuse(_)));
-                    let read = self.owner.clone().filter(|_| orders.iter().any(|it| matches!(it, Order::Record(_))));
-                    let trusts_loss = self.found_lost().is_some();
-                    Next::Become(Task::Ordering { read, orders, released: None, trusts_loss }.into())
+                    let swaps = !self.is_outdated && orders.iter().any(|it| matches!(it, Order::Record(_)));
+                    let (read, lost) =
+                        (self.owner.clone().filter(|_| swaps), self.answers.iter().rev().find_map(lost_node));
+                    Next::Become(Task::Ordering { read, orders, released: None, lost: lost.filter(|_| swaps) }.into())
                 }
+                Step::Mark(owner) if self.is_outdated || self.cut_off[index(&owner.node)] => continue,
+                Step::Mark(owner) => Next::Become(Task::Marking(owner).into()),
                 Step::Done(owner, Ok(())) if goal == Goal::BringTo(owner.node.clone()) => {
                     if self.cut_off[index(&owner.node)] {
                         continue;

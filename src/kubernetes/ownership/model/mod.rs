@@ -1,8 +1,8 @@
 //! Checks ownership over every interleaving of a few controllers and nodes, with stateright.
 //!
 //! A controller may stall for ever between two observations or orders, lose its place, or send an order twice.
-//! Any node may be out of reach for any call, and any may be found lost, one at a time. It is then fenced, and may
-//! return as soon as no controller still acts on that finding.
+//! Any node may be out of reach for any call, and any may be found lost. It is off at that moment, and may be back
+//! at the next.
 
 mod controllers;
 mod nodes;
@@ -15,12 +15,12 @@ use std::{
     sync::Arc,
 };
 
-use controllers::{Next, Round, Task, View, index, location};
+use controllers::{Next, Round, Task, View, index, location, lost_node};
 use nodes::{Copy, Node};
 use parking_lot::Mutex;
 use stateright::{Checker, Expectation, HasDiscoveries, Model, Property};
 
-use super::{observed::Question, step::Order};
+use super::step::Order;
 use crate::volume::{Failover, Generation, Owner, State, Status, Version};
 
 /// A value that is hashed once and never copied, which makes the check quick enough for a debug build.
@@ -70,7 +70,9 @@ struct World {
     newest: Version,
     has_served_old_data: bool,
     writes: u64,
+    /// These two hold for one step, in which they take effect on the tasks.
     lost: Option<usize>,
+    is_marked: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Hash)]
@@ -104,12 +106,8 @@ struct Handover {
 }
 
 impl World {
-    fn in_service(&self) -> impl Iterator<Item = usize> {
-        (0..self.nodes.len()).filter(|node| self.lost != Some(*node))
-    }
-
     fn on<T>(&mut self, node: usize, step: impl FnOnce(&mut Node) -> Option<T>) -> Option<T> {
-        let mut state = Node::clone(self.nodes.get(node).filter(|_| self.lost != Some(node))?);
+        let mut state = Node::clone(self.nodes.get(node)?);
         let outcome = step(&mut state);
         self.nodes[node] = state.into();
         outcome
@@ -130,10 +128,10 @@ impl World {
     }
 
     /// `None` if the order fails.
-    fn obey(&mut self, order: &Order, read: Option<&Owner>, failover: Failover) -> Option<()> {
+    fn obey(&mut self, order: &Order, read: Option<&Owner>, lost: Option<usize>, failover: Failover) -> Option<()> {
         match order {
             Order::Record(owner) if read == Some(&self.owner) => {
-                let may_start_empty = failover == Failover::Availability && self.lost == Some(index(&self.owner.node));
+                let may_start_empty = failover == Failover::Availability && lost == Some(index(&self.owner.node));
                 self.owner = owner.clone();
                 let empty =
                     self.owners_copy().filter(|it| may_start_empty && *it.status.state() == State::Arrived(None));
@@ -197,16 +195,11 @@ impl Handover {
             match option {
                 Next::AskNode(node) => {
                     add(&|round| round.holdings.push((*node, None)));
-                    if world.lost != Some(*node) {
-                        add(&|round| round.holdings.push((*node, Some(world.nodes[*node].outside().into()))));
-                    }
+                    add(&|round| round.holdings.push((*node, Some(world.nodes[*node].outside().into()))));
                 }
                 Next::AskApi(question) => {
                     add(&|round| round.answers.push((question.clone(), false)));
-                    if !matches!(question, Question::IsLost(node) if world.lost.is_some_and(|lost| lost != index(node)))
-                    {
-                        add(&|round| round.answers.push((question.clone(), true)));
-                    }
+                    add(&|round| round.answers.push((question.clone(), true)));
                 }
                 Next::Become(_) => {}
             }
@@ -217,9 +210,10 @@ impl Handover {
     fn outcomes(&self, before: &Shared<World>, task: &Shared<Task>) -> Outcomes {
         let observe = |round: &Round| {
             let mut outcomes = Vec::new();
-            for round in self.observe(before, task, round) {
-                let world = round.found_lost().map_or(before.clone(), |node| before.fenced(node).into());
-                outcomes.extend(self.decide(round).into_iter().map(|task| (world.clone(), task)));
+            for next in self.observe(before, task, round) {
+                let lost = next.answers.get(round.answers.len()).and_then(lost_node);
+                let world = lost.map_or(before.clone(), |node| before.fenced(node).into());
+                outcomes.extend(self.decide(next).into_iter().map(|task| (world.clone(), task)));
             }
             outcomes
         };
@@ -227,6 +221,10 @@ impl Handover {
         let tasks = match &**task {
             Task::Idle => return observe(&Round::default()),
             Task::Observing(round) => return observe(round),
+            Task::Marking(owner) => {
+                world.is_marked = *owner == world.owner;
+                world.is_marked.then(|| Task::Consent(owner.clone()).into()).into_iter().collect()
+            }
             Task::Consent(owner) => {
                 let write = (world.writes < self.bounds.writes).then_some(Version(world.writes + 1));
                 if let Some(found) = world.on(index(&owner.node), |node| node.stage(owner.generation, write)) {
@@ -235,16 +233,10 @@ impl Handover {
                 }
                 vec![self.idle.clone()]
             }
-            Task::Ordering { read, orders, released, trusts_loss } => {
+            Task::Ordering { read, orders, released, lost } => {
                 let then = |orders: &[Order], released| match orders {
                     [] => self.idle.clone(),
-                    _ => Task::Ordering {
-                        read: read.clone(),
-                        orders: orders.into(),
-                        released,
-                        trusts_loss: *trusts_loss,
-                    }
-                    .into(),
+                    _ => Task::Ordering { read: read.clone(), orders: orders.into(), released, lost: *lost }.into(),
                 };
                 let next = match (orders.split_first(), released) {
                     (Some((Order::Copy { from, .. }, _)), None) => world
@@ -254,7 +246,7 @@ impl Handover {
                         world.on(index(to), |node| node.adopt(to, released)).map(|()| then(rest, None))
                     }
                     (Some((order, rest)), _) => {
-                        let is_done = world.obey(order, read.as_ref(), self.bounds.failover).is_some();
+                        let is_done = world.obey(order, read.as_ref(), *lost, self.bounds.failover).is_some();
                         (is_done || matches!(order, Order::Retire { .. })).then(|| then(rest, None))
                     }
                     (None, _) => None,
@@ -266,14 +258,11 @@ impl Handover {
         let world = Shared::from(world);
         let mut outcomes: Outcomes = tasks.into_iter().map(|task| (world.clone(), task)).collect();
         // A node that is out of reach keeps its old copy.
-        if let Task::Ordering { read, orders, trusts_loss, .. } = &**task
+        if let Task::Ordering { read, orders, lost, .. } = &**task
             && let [Order::Retire { .. }, rest @ ..] = &orders[..]
         {
             let (read, orders) = (read.clone(), rest.into());
-            outcomes.push((
-                before.clone(),
-                Task::Ordering { read, orders, released: None, trusts_loss: *trusts_loss }.into(),
-            ));
+            outcomes.push((before.clone(), Task::Ordering { read, orders, released: None, lost: *lost }.into()));
         }
         outcomes
     }
@@ -281,7 +270,7 @@ impl Handover {
     /// What nodes do by themselves.
     fn events(&self, before: &World) -> Outcomes {
         let mut outcomes = Vec::new();
-        for node in before.in_service() {
+        for node in 0..before.nodes.len() {
             let unstage = |node: &mut Node| std::mem::take(&mut node.is_staged).then_some(());
             for event in [Node::finish_copy, unstage] {
                 let mut world = before.clone();
@@ -311,7 +300,8 @@ impl Model for Handover {
         let mut nodes = vec![Shared::from(Node::default()); self.bounds.nodes];
         nodes[0] = Node { copy: Some(Copy { status, data, birth: Generation::FIRST }), ..Node::default() }.into();
         let owner = Owner { node: location(0), generation: Generation::FIRST };
-        let world = World { nodes, owner, newest: data, has_served_old_data: false, writes: 0, lost: None };
+        let world =
+            World { nodes, owner, newest: data, has_served_old_data: false, writes: 0, lost: None, is_marked: false };
         vec![Everything { world: world.into(), tasks: vec![self.idle.clone(); self.bounds.controllers] }]
     }
 
@@ -333,25 +323,35 @@ impl Model for Handover {
     }
 
     fn next_state(&self, _: &Everything, mut next: Everything) -> Option<Everything> {
-        if next.world.lost.is_some() && !next.tasks.iter().any(|task| task.trusts_loss()) {
-            next.world = World { lost: None, ..World::clone(&next.world) }.into();
-        }
+        let World { lost, is_marked, ref owner, .. } = *next.world;
         for task in &mut next.tasks {
-            match (&**task, next.world.lost) {
+            match (&**task, lost) {
                 (Task::Observing(round), Some(lost)) if !round.cut_off[lost] => {
                     let mut round = round.clone();
                     round.cut_off[lost] = true;
                     *task = Task::Observing(round).into();
                 }
-                (Task::Consent(owner), Some(lost)) if index(&owner.node) == lost => *task = self.idle.clone(),
-                // Its swap can only fail now.
-                (Task::Ordering { read: Some(read), orders, trusts_loss: false, .. }, _)
-                    if *read != next.world.owner && matches!(orders.first(), Some(Order::Record(_))) =>
-                {
+                (Task::Marking(owner) | Task::Consent(owner), Some(lost)) if index(&owner.node) == lost => {
                     *task = self.idle.clone();
+                }
+                (Task::Observing(round), _) if is_marked && round.owner.is_some() => {
+                    *task = Task::Observing(Round { is_outdated: true, ..round.clone() }).into();
+                }
+                (Task::Marking(read), _) if is_marked || read != owner => *task = self.idle.clone(),
+                // Its swap can only fail now.
+                (Task::Ordering { read, orders, released, .. }, _) if is_marked || read.as_ref() != Some(owner) => {
+                    let orders: Vec<_> =
+                        orders.iter().take_while(|it| !matches!(it, Order::Record(_))).cloned().collect();
+                    *task = match orders[..] {
+                        [] => self.idle.clone(),
+                        _ => Task::Ordering { read: None, orders, released: released.clone(), lost: None }.into(),
+                    };
                 }
                 _ => {}
             }
+        }
+        if lost.is_some() || is_marked {
+            next.world = World { lost: None, is_marked: false, ..World::clone(&next.world) }.into();
         }
         next.tasks.sort_by_key(|task| task.0);
         Some(next)
