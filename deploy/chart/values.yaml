@@ -40,6 +40,8 @@ node:
   transferBandwidth: ""
   # The longest that a snapshot or clone may keep a filesystem frozen.
   longestFreeze: 30s
+  # In a pool with no reflinks, maps each loop device through device-mapper, for snapshots with a short pause.
+  linearMapping: true
   # When a half-made copy that nobody asks for is removed.
   abandonAfter: 1h
   # How long the trash keeps the old copy of a volume that has moved, and an orphan.
@@ -140,7 +142,9 @@ snapshots:
   className: berth
   default: false
   deletionPolicy: Delete
-  # Snapshots of several claims at one moment. Their class has the same name, default and deletion policy.
+  # {provisioning: thin} books a snapshot's data, and not its volume's size.
+  parameters: {}
+  # Snapshots of several claims at one moment. Their class has the same name and settings.
   # auto: if the cluster has the VolumeGroupSnapshot CRDs at v1.
   groups: auto
   # Runs the sidecar through which backup tools list changed blocks. It needs the SnapshotMetadataService CRD.

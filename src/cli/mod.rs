@@ -1,5 +1,6 @@
 //! Flags, start-up, and the client commands.
 
+mod bench;
 mod client;
 mod controller;
 mod disk;
@@ -61,6 +62,8 @@ enum Command {
     Doctor(client::ReportArgs),
     /// Show each attached volume's IOPS and throughput beside its limits, live
     Top(top::TopArgs),
+    /// Measure a pool of this node in about a minute, on a scratch volume
+    Bench(bench::BenchArgs),
     /// Print the completions for a shell
     Completions { shell: clap_complete::Shell },
     /// Exit with 0 if the server answers
@@ -96,6 +99,7 @@ pub fn run() -> ExitCode {
             server::until_signal(&Calls::new(&mut Default::default()), async |_| std::future::pending().await)
         }
         Command::Doctor(args) => doctor::run(args),
+        Command::Bench(args) => bench::run(args),
         Command::Top(args) => top::run(args),
         Command::Completions { shell } => {
             let mut script = Vec::new();

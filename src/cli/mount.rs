@@ -61,10 +61,20 @@ fn staging_path(client: &Client, id: &str) -> Outcome<String> {
 }
 
 pub async fn mount(client: &Client, args: MountArgs) -> Outcome<String> {
-    let detail = client.detail(&args.which.volume).await?;
+    mount_at(client, &args.which.volume, &args.path, args.read_only, args.flags).await
+}
+
+pub async fn mount_at(
+    client: &Client,
+    volume: &str,
+    path: &Path,
+    readonly: bool,
+    flags: Vec<String>,
+) -> Outcome<String> {
+    let detail = client.detail(volume).await?;
     let volume = detail.volume.unwrap_or_default();
-    let (target_path, staging) = (resolve(&args.path)?, staging_path(client, &volume.id)?);
-    let volume_capability = Some(capability((volume.kind != "block").then_some(volume.kind), args.flags));
+    let (target_path, staging) = (resolve(path)?, staging_path(client, &volume.id)?);
+    let volume_capability = Some(capability((volume.kind != "block").then_some(volume.kind), flags));
     let stage = csi::NodeStageVolumeRequest {
         volume_id: volume.id.clone(),
         staging_target_path: staging.clone(),
@@ -76,7 +86,7 @@ pub async fn mount(client: &Client, args: MountArgs) -> Outcome<String> {
         staging_target_path: staging,
         target_path,
         volume_capability,
-        readonly: args.read_only,
+        readonly,
     };
     if let Err(refusal) = answer(client.node().node_publish_volume(publish).await) {
         unstage_if_idle(client, &volume.id).await?;

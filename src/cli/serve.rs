@@ -2,8 +2,8 @@
 
 use std::{num::NonZeroU64, path::PathBuf, sync::Arc, time::Duration};
 
-use clap::Args;
-use prometheus_client::registry::Registry;
+use clap::{ArgAction, Args, builder::BoolishValueParser};
+use prometheus_client::registry::{Registry, Unit};
 
 use super::{
     Outcome,
@@ -38,6 +38,9 @@ pub struct ServeArgs {
     /// The longest that a snapshot or clone may keep a filesystem frozen
     #[arg(long, default_value = "30s", value_name = "DURATION", value_parser = parse_duration)]
     longest_freeze: Duration,
+    /// In a pool with no reflinks, map each loop device through device-mapper, for snapshots with a short pause
+    #[arg(long, env = "BERTH_LINEAR_MAPPING", default_value = "true", value_name = "BOOL", action = ArgAction::Set, value_parser = BoolishValueParser::new())]
+    linear_mapping: bool,
     /// When a half-made copy that nobody asks for is removed
     #[arg(long, default_value = "1h", value_name = "DURATION", value_parser = parse_duration)]
     abandon_after: Duration,
@@ -124,6 +127,7 @@ impl ServeArgs {
             state_dir,
             workload_cgroup: self.workload_cgroup.clone(),
             longest_freeze: self.longest_freeze,
+            linear_mapping: self.linear_mapping,
             abandon_after: self.abandon_after,
             keep_old_copies_for: self.keep_old_copies_for,
             warnings,
@@ -138,6 +142,8 @@ pub fn run(args: &ServeArgs, network: Option<&NetworkArgs>) -> Outcome {
     let local =
         Local::new(Arc::new(args.start_node(network)?), Calls::new(&mut registry), args.server.endpoint.path().into());
     registry.register_collector(Box::new(NodeMetrics(local.node.clone())));
+    let help = "How long each snapshot or clone of a volume in use held back its writes";
+    registry.register_with_unit("snapshot_pause", help, Unit::Seconds, local.node.freezer.pauses.clone());
     let outcome = server::until_signal(&local.calls, async |stop| {
         let _ends_copies = local.node.stopping.clone().drop_guard();
         local.node.clone().start_housekeeping().await;

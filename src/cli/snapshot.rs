@@ -9,10 +9,11 @@ use super::{
     client::{Client, Refused, answer},
     output::Report,
     progress::await_copy,
+    volume::{key_and_value, to_map},
 };
 use crate::{
     proto::{berth, csi},
-    volume::{IdType, VolumeName},
+    volume::{IdType, Map, VolumeName},
 };
 
 #[derive(Subcommand)]
@@ -23,6 +24,9 @@ pub enum SnapshotCommand {
         /// The name or id of the volume. Repeat it for a group snapshot of one moment
         #[arg(long = "volume", value_name = "VOLUME", required = true)]
         volumes: Vec<String>,
+        /// provisioning=thin books the snapshot's data, and not its volume's size
+        #[arg(short, long = "parameter", value_name = "KEY=VALUE", value_parser = key_and_value)]
+        parameters: Vec<(String, String)>,
     },
     /// List the snapshots
     List {
@@ -51,9 +55,9 @@ enum Found {
 
 pub async fn run(client: &Client, command: SnapshotCommand) -> Outcome<Report> {
     match command {
-        SnapshotCommand::Create { name, volumes } => match &volumes[..] {
-            [volume] => create(client, name, volume).await,
-            _ => create_group(client, name, &volumes).await,
+        SnapshotCommand::Create { name, volumes, parameters } => match &volumes[..] {
+            [volume] => Ok(Report::snapshot(&create(client, name, volume, to_map(parameters)).await?)),
+            _ => create_group(client, name, &volumes, to_map(parameters)).await,
         },
         SnapshotCommand::List { volume } => {
             let source = match volume {
@@ -73,16 +77,16 @@ pub async fn run(client: &Client, command: SnapshotCommand) -> Outcome<Report> {
     }
 }
 
-async fn create(client: &Client, name: String, volume: &str) -> Outcome<Report> {
+pub async fn create(client: &Client, name: String, volume: &str, parameters: Map) -> Outcome<berth::VolumeDetail> {
     let source_volume_id = client.id(IdType::Volume, volume).await?.into();
-    let request = csi::CreateSnapshotRequest { name, source_volume_id, ..Default::default() };
+    let request = csi::CreateSnapshotRequest { name, source_volume_id, parameters };
     let take = async || answer(client.controller().create_snapshot(request.clone()).await);
     let taken = await_copy(client, IdType::Snapshot, &request.name, take).await?.snapshot.unwrap_or_default();
-    Ok(Report::snapshot(&await_whole(client, &taken.snapshot_id).await?))
+    await_whole(client, &taken.snapshot_id).await
 }
 
-async fn create_group(client: &Client, name: String, volumes: &[String]) -> Outcome<Report> {
-    let mut request = csi::CreateVolumeGroupSnapshotRequest { name, ..Default::default() };
+async fn create_group(client: &Client, name: String, volumes: &[String], parameters: Map) -> Outcome<Report> {
+    let mut request = csi::CreateVolumeGroupSnapshotRequest { name, parameters, ..Default::default() };
     for volume in volumes {
         request.source_volume_ids.push(client.id(IdType::Volume, volume).await?.into());
     }

@@ -121,12 +121,12 @@ pub struct CreateArgs {
     parameters: Vec<(String, String)>,
 }
 
-fn key_and_value(text: &str) -> Outcome<(String, String)> {
+pub fn key_and_value(text: &str) -> Outcome<(String, String)> {
     let (key, value) = text.split_once('=').ok_or("write a parameter as KEY=VALUE")?;
     Ok((key.trim().into(), value.into()))
 }
 
-fn to_map(pairs: impl IntoIterator<Item = (String, String)>) -> Map {
+pub fn to_map(pairs: impl IntoIterator<Item = (String, String)>) -> Map {
     let mut map = Map::new();
     for (key, value) in pairs {
         if map.insert(key.clone(), value.clone()).is_some_and(|earlier| earlier != value) {

@@ -9,6 +9,7 @@ use std::{
 
 use hyper_util::rt::TokioIo;
 use tokio::{
+    io::BufReader,
     net::TcpStream,
     runtime::{Builder, Handle, Runtime},
     sync::watch,
@@ -34,6 +35,8 @@ const INVENTORY_WAIT: Duration = Duration::from_secs(1);
 const BULK_WINDOW: u32 = 8 << 20;
 const BULK_THREADS: usize = 2;
 const BULK_FRAME: u32 = 1 << 20;
+/// rustls by itself takes 4 KiB from the socket at a time.
+const BULK_READ: usize = 256 << 10;
 /// A ping waits behind the data.
 pub const BULK_PING_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -63,18 +66,24 @@ fn endpoint() -> Endpoint {
 }
 
 pub async fn connect(address: &Address, credentials: &Arc<Credentials>) -> Result<Channel, Failure> {
-    dial(endpoint(), address, credentials).await
+    dial(endpoint(), 1, address, credentials).await
 }
 
 pub async fn connect_for_bulk(address: &Address, credentials: &Arc<Credentials>) -> Result<Channel, Failure> {
     let wide = endpoint().initial_stream_window_size(BULK_WINDOW).initial_connection_window_size(BULK_WINDOW);
-    dial(wide.max_frame_size(BULK_FRAME).keep_alive_timeout(BULK_PING_TIMEOUT), address, credentials).await
+    dial(wide.max_frame_size(BULK_FRAME).keep_alive_timeout(BULK_PING_TIMEOUT), BULK_READ, address, credentials).await
 }
 
 /// The channel never reconnects, because the address may be another node's by then.
-async fn dial(endpoint: Endpoint, address: &Address, credentials: &Arc<Credentials>) -> Result<Channel, Failure> {
+async fn dial(
+    endpoint: Endpoint,
+    read_ahead: usize,
+    address: &Address,
+    credentials: &Arc<Credentials>,
+) -> Result<Channel, Failure> {
     let stream = TcpStream::connect((address.host.as_str(), address.port)).await?;
     stream.set_nodelay(true)?;
+    let stream = BufReader::with_capacity(read_ahead, stream);
     let connector = TlsConnector::from(credentials.current().await.client);
     let mut stream = Some(TokioIo::new(connector.connect(Identity::Node.dns_name().try_into()?, stream).await?));
     let once = tower::service_fn(move |_| {

@@ -38,6 +38,7 @@ pub struct VolumeReport {
     pub source: Option<VolumeId>,
     pub group: Option<Box<Group>>,
     pub deleted: Option<Box<Deleted>>,
+    pub cost: Option<Box<SnapshotCost>>,
     pub is_temporary: bool,
     pub is_untouched: bool,
     pub is_condemned: bool,
@@ -69,6 +70,13 @@ pub struct Progress {
 pub struct Group {
     pub id: VolumeId,
     pub name: String,
+}
+
+#[derive(Clone)]
+pub struct SnapshotCost {
+    pub pause_micros: Option<u32>,
+    /// If it is thin.
+    pub booked: Option<Bytes>,
 }
 
 #[derive(Clone)]

@@ -24,6 +24,12 @@ impl BlockMap {
         Self { ranges: RangeSet::new(), grain }
     }
 
+    pub fn all(length: u64) -> Self {
+        let mut map = Self::default();
+        map.add(0..length);
+        map
+    }
+
     fn down(&self, offset: u64) -> u64 {
         offset / self.grain * self.grain
     }

@@ -16,7 +16,7 @@ use nix::{
     sys::stat::{Mode, SFlag, makedev, mknod},
 };
 
-use super::{Doing, SysError, mapper};
+use super::{DeviceTable, Doing, SysError, mapper};
 use crate::volume::{Bytes, SectorSize, VolumeId};
 
 /// udev and blkid hold a device for a moment after any change.
@@ -64,6 +64,8 @@ pub struct Device {
     pub ours: bool,
     /// Its file has been unlinked or renamed since.
     pub displaced: bool,
+    /// The loop device under a linear mapping.
+    pub below: Option<Box<Device>>,
 }
 
 pub(super) fn attribute(name: &str, attribute: &str) -> PathBuf {
@@ -162,13 +164,20 @@ pub fn is_read_only(device: &Path) -> bool {
 /// The volume that a device serves, going by its backing file or its mapper name.
 pub fn volume_on(name: &str) -> Option<VolumeId> {
     let backing = read_attribute::<String>(name, "loop/backing_file").ok();
-    backing.map_or_else(|| mapper::volume_on(name), |path| path.rsplit('/').find_map(|part| part.parse().ok()))
+    let in_path = |path: String| path.rsplit(['/', '.']).find_map(|part| part.parse().ok());
+    backing.map_or_else(|| mapper::volume_on(name), in_path)
+}
+
+/// Whether a workload's requests are counted on it, and on no other of the volume's devices.
+pub fn counts_traffic(name: &str) -> bool {
+    let is_mapped = || names_in(&attribute(name, "holders")).is_ok_and(|all| all.iter().any(|it| mapper::is_own(it)));
+    if name.starts_with("dm-") { !mapper::is_read_only(name) } else { !is_mapped() }
 }
 
 impl Device {
     /// A volume's devices, found with no help from its pool.
-    pub fn labelled(label: &str) -> Result<Vec<Self>, SysError> {
-        Ok([Self::loops(label, None)?, mapper::find(None, label)?].concat())
+    pub fn labelled(table: &DeviceTable, label: &str) -> Result<Vec<Self>, SysError> {
+        Ok([Self::loops(table, label, None)?, mapper::find_in(table, None, label)?].concat())
     }
 
     pub fn is_attached(name: &str) -> bool {

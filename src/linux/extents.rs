@@ -64,6 +64,18 @@ pub fn reflink(from: &File, to: &File) -> nix::Result<()> {
     ioctl_ficlone(to, from).map_err(sys::errno)
 }
 
+/// The same for one range, in place of what `to` had there.
+pub fn reflink_range(from: &File, to: &File, range: Range<u64>) -> nix::Result<()> {
+    sys::clone_range(from, to, range)
+}
+
+/// How far into `range` one batch of extents reaches.
+pub fn end_of_batch(file: &File, range: Range<u64>) -> nix::Result<u64> {
+    let batch = sys::next_extents(file, range.start, range.end - range.start, false)?;
+    let end = batch.get(sys::EXTENTS_PER_CALL as usize - 1).map(|last| last.in_file.end);
+    Ok(end.filter(|end| *end > range.start).map_or(range.end, |end| end.min(range.end)))
+}
+
 /// Where on the disk the blocks lie that the file shares.
 pub fn shared(file: &File) -> nix::Result<Vec<Range<u64>>> {
     let mut shared = Vec::new();

@@ -19,6 +19,7 @@ use nix::{
 };
 
 use super::{BlockMap, Doing, SysError};
+use crate::volume::Bytes;
 
 /// Direct I/O wants offsets, lengths and addresses in whole sectors.
 pub const SECTOR: usize = 4096;
@@ -135,6 +136,32 @@ impl Image {
         Ok(Some(found).filter(|found| !found.is_empty()))
     }
 
+    /// `map`, or else all of this file, without its holes.
+    pub fn without_holes(&self, map: Option<BlockMap>) -> Result<BlockMap, SysError> {
+        let (length, mut position) = (self.length()?, 0);
+        let mut map = map.unwrap_or_else(|| BlockMap::all(length));
+        while let Some(data) = self.next_data(position..length)? {
+            map.remove(std::mem::replace(&mut position, data.end)..data.start);
+        }
+        map.remove(position..length);
+        Ok(map)
+    }
+
+    /// From now on it has data only within `used`, if that is known.
+    pub fn keep_to(&mut self, used: Option<BlockMap>) -> Result<(), SysError> {
+        self.map = None;
+        self.map = used.map(|used| self.without_holes(Some(used))).transpose()?;
+        Ok(())
+    }
+
+    pub fn data_size(&self) -> Result<Bytes, SysError> {
+        let (length, mut position, mut size) = (self.length()?, 0, 0);
+        while let Some(data) = self.next_data(position..length)? {
+            (position, size) = (data.end, size + data.end - data.start);
+        }
+        Ok(Bytes(size))
+    }
+
     pub fn length(&self) -> Result<u64, SysError> {
         lseek(&self.file, 0, Whence::SeekEnd).map(i64::unsigned_abs).at("measure", &self.path)
     }
@@ -148,6 +175,10 @@ impl Image {
     /// So that other programs, which read through the page cache, see what is on the device.
     pub fn drop_cache(&self) -> Result<(), SysError> {
         posix_fadvise(&self.file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED).at("drop the cache of", &self.path)
+    }
+
+    pub fn flush_data(&self) -> Result<(), SysError> {
+        self.file.sync_data().at("flush", &self.path)
     }
 
     pub fn flush(&self) -> Result<(), SysError> {

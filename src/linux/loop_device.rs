@@ -11,9 +11,10 @@ use std::{
 use nix::errno::Errno;
 
 use super::{
-    Device, Doing, SysError,
+    Device, DeviceTable, Doing, SysError,
     device::{self, RELEASE_WAIT, attribute, open, read_attribute},
     filesystem::kernel_version,
+    linear,
     sys::{self, LoopRequest},
 };
 use crate::volume::{KernelVersion, SectorSize};
@@ -27,7 +28,7 @@ pub(super) fn name(index: u32) -> String {
     format!("loop{index}")
 }
 
-fn index_of(name: &str) -> Option<u32> {
+pub(super) fn index_of(name: &str) -> Option<u32> {
     name.strip_prefix("loop")?.parse().ok()
 }
 
@@ -78,6 +79,7 @@ impl Device {
             direct_io: info.flags & sys::LO_FLAGS_DIRECT_IO != 0,
             ours: info.label() == label.as_bytes(),
             displaced: false,
+            below: None,
         })
     }
 
@@ -92,10 +94,12 @@ impl Device {
     ///
     /// The path only narrows the search, so that no stranger's device is opened. The file's inode
     /// decides. Where the file is out of reach or was replaced, the label that Berth gave does.
-    pub fn loops(label: &str, file: Option<&Path>) -> Result<Vec<Self>, SysError> {
+    ///
+    /// A linear mapping stands for the loop device under it.
+    pub fn loops(table: &DeviceTable, label: &str, file: Option<&Path>) -> Result<Vec<Self>, SysError> {
         let inode = file.and_then(|file| fs::metadata(file).ok()).map(|meta| (meta.dev(), meta.ino()));
         let mut found = Vec::new();
-        for index in all_indexes()? {
+        for index in table.candidates(label).filter_map(index_of) {
             let Some(backing) = backing_path(index)?.filter(|path| path.contains(label)) else { continue };
             let status = open(&name(index), File::options().read(true))
                 .and_then(|device| sys::loop_status(&device).doing(|| format!("inspect loop{index}")));
@@ -116,7 +120,7 @@ impl Device {
                 found.push(device);
             }
         }
-        Ok(found)
+        Ok(found.into_iter().map(|device| linear::over(&device, label).unwrap_or(device)).collect())
     }
 
     pub(super) fn loop_index(&self) -> Result<u32, SysError> {
@@ -132,7 +136,7 @@ impl Device {
         sys::loop_request(&self.open()?, LoopRequest::RereadSize, 0).at("resize", &self.path())
     }
 
-    pub(super) fn discards(&self) -> Result<bool, SysError> {
+    pub fn discards(&self) -> Result<bool, SysError> {
         read_attribute(&self.name, "queue/discard_max_bytes").map(|most: u64| most > 0)
     }
 

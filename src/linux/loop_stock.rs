@@ -20,7 +20,7 @@ use nix::errno::Errno;
 use parking_lot::Mutex;
 
 use super::{
-    Device, Doing, SysError, loop_device,
+    Device, Doing, SysError, loop_device, mapper,
     sys::{self, LoopRequest},
 };
 use crate::volume::SectorSize;
@@ -149,6 +149,10 @@ impl LoopStock {
 
     /// False when someone still holds the device open.
     pub fn detach(&self, device: &Device) -> Result<bool, SysError> {
+        if let Some(base) = &device.below {
+            let removed = mapper::remove(device).inspect_err(|error| tracing::warn!(%error, "the device stays"));
+            return removed.map_or(Ok(false), |()| self.detach(base));
+        }
         let reusable = !device.discards()?;
         if !device.detach()? {
             return Ok(false);

@@ -6,13 +6,14 @@ use std::{
 };
 
 use super::{
-    Device, Doing, SysError, command,
+    Device, DeviceTable, Doing, SysError, command,
     device::{self, RELEASE_WAIT, read_attribute},
 };
 use crate::volume::VolumeId;
 
 const DEADLINE: Duration = Duration::from_secs(30);
-/// Starts a read-only device's name and UUID. LVM never makes a name with a '#'.
+/// Starts the name and UUID of each device that Berth makes without LVM, which never puts a '#' in a name.
+const OWN_PREFIX: &str = "berth#";
 const READ_ONLY_PREFIX: &str = "berth#ro#";
 
 /// A logical volume's group and name. LVM joins them with a hyphen, and doubles their own.
@@ -21,38 +22,67 @@ fn split(mapper_name: &str) -> Option<(String, String)> {
     marked.split_once('-').map(|(group, name)| (group.replace('/', "-"), name.replace('/', "-")))
 }
 
-pub(super) fn volume_on(name: &str) -> Option<VolumeId> {
-    let mapper_name: String = read_attribute(name, "dm/name").ok()?;
-    mapper_name.strip_prefix(READ_ONLY_PREFIX).map_or_else(|| split(&mapper_name)?.1.parse().ok(), |id| id.parse().ok())
+/// The name of a logical volume, or the parts of a name of Berth's own.
+pub(super) fn words_of(name: &str) -> Result<Vec<String>, SysError> {
+    let mapper_name: String = read_attribute(name, "dm/name")?;
+    Ok(match mapper_name.strip_prefix(OWN_PREFIX) {
+        Some(own) => own.split('#').skip(1).map(String::from).collect(),
+        None => split(&mapper_name).map(|(_, volume)| volume).into_iter().collect(),
+    })
 }
 
-pub fn is_read_only(name: &str) -> bool {
-    read_attribute::<String>(name, "dm/uuid").is_ok_and(|uuid| uuid.starts_with(READ_ONLY_PREFIX))
+pub(super) fn volume_on(name: &str) -> Option<VolumeId> {
+    words_of(name).ok()?.first()?.parse().ok()
+}
+
+fn has_uuid(name: &str, prefix: &str) -> bool {
+    read_attribute::<String>(name, "dm/uuid").is_ok_and(|uuid| uuid.starts_with(prefix))
+}
+
+pub(super) fn is_read_only(name: &str) -> bool {
+    has_uuid(name, READ_ONLY_PREFIX)
+}
+
+pub(super) fn is_own(name: &str) -> bool {
+    has_uuid(name, OWN_PREFIX)
 }
 
 pub(super) fn is_logical_volume(name: &str) -> bool {
-    read_attribute::<String>(name, "dm/uuid")
-        .is_ok_and(|uuid| uuid.starts_with("LVM-") || uuid.starts_with(READ_ONLY_PREFIX))
+    has_uuid(name, "LVM-") || is_own(name)
+}
+
+/// `None` unless it has a wanted mapper name. A device can go at any moment.
+pub(super) fn describe(name: &str, is_wanted: impl Fn(&str) -> bool) -> Result<Option<Device>, SysError> {
+    let mapper_name = read_attribute::<String>(name, "dm/name").ok().filter(|its| is_wanted(its));
+    let Some(number) = mapper_name.as_ref().and_then(|_| read_attribute(name, "dev").ok()) else { return Ok(None) };
+    device::node(name)?;
+    let (name, read_only) = (name.into(), mapper_name.as_ref().is_some_and(|its| its.starts_with(READ_ONLY_PREFIX)));
+    Ok(Some(Device {
+        name,
+        mapper_name,
+        number,
+        read_only,
+        direct_io: true,
+        ours: true,
+        displaced: false,
+        below: None,
+    }))
 }
 
 /// The active logical volume of this name, in `group` or in any, after its read-only device.
-pub fn find(group: Option<&str>, volume: &str) -> Result<Vec<Device>, SysError> {
-    let mut found = Vec::new();
-    for name in device::whole_devices()?.into_iter().filter(|name| name.starts_with("dm-")) {
-        // A device can go at any moment.
-        let Ok(mapper_name) = read_attribute::<String>(&name, "dm/name") else { continue };
-        let read_only = mapper_name.strip_prefix(READ_ONLY_PREFIX) == Some(volume);
-        if read_only
-            || split(&mapper_name).is_some_and(|(its, lv)| lv == volume && group.is_none_or(|group| group == its))
-        {
-            let Ok(number) = read_attribute(&name, "dev") else { continue };
-            device::node(&name)?;
-            let mapper_name = Some(mapper_name);
-            found.push(Device { name, mapper_name, number, read_only, direct_io: true, ours: true, displaced: false });
-        }
-    }
+pub fn find_in(table: &DeviceTable, group: Option<&str>, volume: &str) -> Result<Vec<Device>, SysError> {
+    let is_wanted = |mapper_name: &str| match mapper_name.strip_prefix(OWN_PREFIX) {
+        Some(_) => mapper_name.strip_prefix(READ_ONLY_PREFIX) == Some(volume),
+        None => split(mapper_name).is_some_and(|(its, lv)| lv == volume && group.is_none_or(|group| group == its)),
+    };
+    let found = table.candidates(volume).filter_map(|name| describe(name, is_wanted).transpose());
+    let mut found = found.collect::<Result<Vec<_>, _>>()?;
     found.sort_by_key(|device| !device.read_only);
     Ok(found)
+}
+
+pub fn find(group: Option<&str>, volume: &str) -> Result<Vec<Device>, SysError> {
+    find_in(&*DeviceTable::read()?, group, volume)
 }
 
 /// udev is left out, since there may be none.
@@ -66,22 +96,27 @@ fn read_only_name(volume: &str) -> String {
     format!("{READ_ONLY_PREFIX}{volume}")
 }
 
-fn table(base: &Device) -> Result<String, SysError> {
-    Ok(format!("0 {} linear {} 0", base.size()?.0 / 512, base.number))
+/// All of `base` as one target.
+pub(super) fn table(base: &Device, target: &str, more: &str) -> Result<String, SysError> {
+    Ok(format!("0 {} {target} {} {more}", base.size()?.0 / 512, base.number))
+}
+
+pub(super) fn create(mapper_name: &str, arguments: &[&str]) -> Result<(), SysError> {
+    dmsetup("create", mapper_name, &[&["--uuid", mapper_name], arguments].concat()).map(drop)
+}
+
+/// Waits for the requests under way. The swap is one system call, so no crash leaves the device suspended.
+pub(super) fn reload(mapper_name: &str, arguments: &[&str]) -> Result<(), SysError> {
+    dmsetup("load", mapper_name, arguments)?;
+    dmsetup("resume", mapper_name, &["--nolockfs"]).map(drop)
 }
 
 pub fn add_read_only(volume: &str, base: &Device) -> Result<(), SysError> {
-    dmsetup(
-        "create",
-        &read_only_name(volume),
-        &["--readonly", "--uuid", &read_only_name(volume), "--table", &table(base)?],
-    )
-    .map(drop)
+    create(&read_only_name(volume), &["--readonly", "--table", &table(base, "linear", "0")?])
 }
 
 pub fn resize_read_only(volume: &str, base: &Device) -> Result<(), SysError> {
-    dmsetup("load", &read_only_name(volume), &["--readonly", "--table", &table(base)?])?;
-    dmsetup("resume", &read_only_name(volume), &["--nolockfs"]).map(drop)
+    reload(&read_only_name(volume), &["--readonly", "--table", &table(base, "linear", "0")?])
 }
 
 /// Whether any process, filesystem or device has it open beside Berth, once udev has had a moment to let go.

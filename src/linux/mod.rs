@@ -4,6 +4,7 @@ mod block_map;
 mod cgroup;
 pub mod command;
 mod device;
+mod device_table;
 pub mod disk;
 pub mod durable;
 mod error;
@@ -11,6 +12,7 @@ pub mod extents;
 pub mod filesystem;
 pub mod freeze;
 pub mod image;
+pub mod linear;
 mod loop_device;
 mod loop_stock;
 pub mod lvm_label;
@@ -19,7 +21,7 @@ pub mod mapper;
 pub mod mount;
 mod mount_flags;
 mod mountinfo;
-mod stack;
+pub mod stack;
 mod sys;
 pub mod thin_map;
 mod throttle;
@@ -28,7 +30,10 @@ pub mod wipe;
 
 pub use block_map::BlockMap;
 pub use cgroup::{CgroupName, Unenforceable};
-pub use device::{Counters, Device, DeviceNumber, counters, is_read_only, sector_size, volume_on, whole_devices};
+pub use device::{
+    Counters, Device, DeviceNumber, counters, counts_traffic, is_read_only, sector_size, volume_on, whole_devices,
+};
+pub use device_table::DeviceTable;
 pub use error::{Doing, SysError};
 pub use loop_device::can_forbid_discard;
 pub use loop_stock::LoopStock;

@@ -22,7 +22,11 @@ pub struct Mount {
     superblock_options: String,
 }
 
-pub struct MountTable(Vec<Mount>);
+pub struct MountTable {
+    mounts: Vec<Mount>,
+    /// Their places in the order of their paths, and from the top down.
+    by_path: Vec<usize>,
+}
 
 impl Mount {
     fn parse(line: &[u8]) -> Option<Self> {
@@ -94,16 +98,21 @@ impl MountTable {
     }
 
     pub fn parse(text: &[u8]) -> Self {
-        Self(text.split(|byte| *byte == b'\n').filter_map(Mount::parse).collect())
+        let mounts: Vec<_> = text.split(|byte| *byte == b'\n').filter_map(Mount::parse).collect();
+        let mut by_path: Vec<_> = (0..mounts.len()).rev().collect();
+        by_path.sort_by_key(|place| mounts[*place].path.as_os_str());
+        Self { mounts, by_path }
     }
 
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = &Mount> {
-        self.0.iter()
+        self.mounts.iter()
     }
 
     /// The mounts stacked on `path`, topmost first.
     pub fn stack<'a>(&'a self, path: &Path) -> impl Iterator<Item = &'a Mount> {
-        self.iter().rev().filter(move |mount| mount.path == path)
+        let path: PathBuf = path.components().collect();
+        let first = self.by_path.partition_point(|place| self.mounts[*place].path.as_os_str() < path.as_os_str());
+        self.by_path[first..].iter().map(|place| &self.mounts[*place]).take_while(move |mount| mount.path == path)
     }
 
     /// The mount that `path` lies in.

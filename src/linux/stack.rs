@@ -1,11 +1,15 @@
 //! What a block device lies on, through partitions, device-mapper, RAID and loop devices.
 
-use std::{fs, path::Path};
+use std::{
+    fs, io,
+    ops::Range,
+    path::{Path, PathBuf},
+};
 
 use super::{
     DeviceNumber, Doing, MountTable, SysError,
     device::{self, attribute, read_attribute},
-    sys,
+    mapper, sys,
 };
 use crate::volume::VolumeId;
 
@@ -44,4 +48,32 @@ pub(super) fn volume_under(name: &str) -> Result<Option<VolumeId>, SysError> {
         stack.extend(unseen);
     }
     Ok(None)
+}
+
+/// What a volume's device passes its requests to.
+pub enum Backing {
+    File(PathBuf),
+    /// Of the first segment, or of its first stripe.
+    Disk(PathBuf, Range<u64>),
+}
+
+/// `None` for a thin logical volume, which has no fixed place.
+pub fn backing_of(name: &str) -> Result<Option<Backing>, SysError> {
+    let Ok(mapper_name) = read_attribute::<String>(name, "dm/name") else {
+        return read_attribute(name, "loop/backing_file").map(|file| Some(Backing::File(file)));
+    };
+    let table = mapper::dmsetup("table", &mapper_name, &[])?;
+    let (length, stripes, disk, start) = match table.split_whitespace().collect::<Vec<_>>()[..] {
+        [_, length, "linear", disk, start, ..] => (length, "1", disk, start),
+        [_, length, "striped", stripes, _, disk, start, ..] => (length, stripes, disk, start),
+        _ => return Ok(None),
+    };
+    let disk = device::name_of(disk)?;
+    if mapper::is_own(name) {
+        return backing_of(&disk);
+    }
+    let number =
+        |text: &str| text.parse::<u64>().map_err(io::Error::other).doing(|| format!("read the table of {name}"));
+    let (start, length) = (number(start)? * 512, number(length)? * 512 / number(stripes)?.max(1));
+    Ok(Some(Backing::Disk(device::node(&disk)?, start..start + length)))
 }

@@ -97,7 +97,7 @@ pub fn loop_set_status(device: &File, mut info: LoopInfo) -> Result<()> {
     unsafe { ioctl(device, 0x4C04, &mut info) }
 }
 
-const EXTENTS_PER_CALL: u32 = 128;
+pub const EXTENTS_PER_CALL: u32 = 128;
 
 #[repr(C)]
 struct ExtentMap {
@@ -140,6 +140,69 @@ pub fn next_extents(file: &File, start: u64, length: u64, flush: bool) -> Result
         Extent { in_file, on_disk, is_shared, is_unwritten: is_unwritten && !is_opaque, is_opaque }
     };
     Ok(map.extents.iter().take(map.mapped as usize).map(describe).collect())
+}
+
+pub fn clone_range(from: &File, to: &File, range: Range<u64>) -> Result<()> {
+    // `struct file_clone_range`: the source's descriptor, its offset, the length, and the target's offset.
+    let mut request = [from.as_raw_fd().unsigned_abs().into(), range.start, range.end - range.start, range.start];
+    // SAFETY: FICLONERANGE reads these 32 bytes.
+    unsafe { ioctl(to, request_code_write!(0x94, 13, 32), &mut request) }
+}
+
+const RECORDS_PER_CALL: u32 = 512;
+
+/// `struct fsmap`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+struct SpaceRecord {
+    device: u32,
+    flags: u32,
+    physical: u64,
+    owner: u64,
+    offset: u64,
+    length: u64,
+    reserved: [u64; 3],
+}
+
+#[repr(C)]
+struct SpaceMap {
+    flags: [u32; 2],
+    capacity: u32,
+    entries: u32,
+    reserved: [u64; 6],
+    keys: [SpaceRecord; 2],
+    records: [SpaceRecord; RECORDS_PER_CALL as usize],
+}
+
+/// Tells `free` each range that a mounted ext4 or XFS has free on the device `device`.
+pub fn free_ranges(root: &File, device: u64, mut free: impl FnMut(Range<u64>)) -> Result<()> {
+    const SPECIAL_OWNER: u32 = 0x10;
+    const LAST: u32 = 0x20;
+    const OWNED_BY_NOBODY: u64 = 1;
+    let (none, most) = (SpaceRecord::default(), u64::MAX);
+    let end = SpaceRecord { device: u32::MAX, flags: u32::MAX, physical: most, owner: most, offset: most, ..none };
+    let records = [none; RECORDS_PER_CALL as usize];
+    let mut map = SpaceMap {
+        flags: [0; 2],
+        capacity: RECORDS_PER_CALL,
+        entries: 0,
+        reserved: [0; 6],
+        keys: [none, end],
+        records,
+    };
+    loop {
+        // SAFETY: FS_IOC_GETFSMAP fills its 192-byte header and at most `capacity` records.
+        unsafe { ioctl(root, request_code_readwrite!(b'X', 59, 192), &mut map) }?;
+        let records = map.records.get(..map.entries as usize).unwrap_or_default();
+        let is_free = |it: &&SpaceRecord| it.flags & SPECIAL_OWNER != 0 && it.owner == OWNED_BY_NOBODY;
+        for record in records.iter().filter(is_free).filter(|it| u64::from(it.device) == device) {
+            free(record.physical..record.physical + record.length);
+        }
+        match records.last().filter(|last| last.flags & LAST == 0) {
+            Some(last) => map.keys[0] = *last,
+            None => return Ok(()),
+        }
+    }
 }
 
 /// The unit in which XFS allocates for overwrites of shared blocks.

@@ -43,6 +43,8 @@ pub enum NodeError {
     Incompatible { name: VolumeName, mismatch: Mismatch },
     #[error("the snapshot {0} exists, and is of another volume or group; choose another name")]
     SnapshotOfAnother(VolumeName),
+    #[error("the snapshot {name} exists, and was taken {} provisioning=thin; ask for that, or choose another name", if *is_thin { "with" } else { "without" })]
+    SnapshotProvisioning { name: VolumeName, is_thin: bool },
     /// Final even for lack of room: an uncertain code would keep a VolumeSnapshot from being deleted.
     #[error("the volume cannot be copied now: {0}")]
     CannotCopy(String),
@@ -180,7 +182,7 @@ impl NodeError {
     }
 
     pub(super) fn no_room(volume: &Volume, why: impl ToString) -> Self {
-        Self::NoRoom { pool: volume.pool.clone(), size: volume.size, why: why.to_string() }
+        Self::NoRoom { pool: volume.pool.clone(), size: volume.booking(), why: why.to_string() }
     }
 
     pub(super) fn unsaved(pool: &PoolName, why: impl ToString) -> Self {

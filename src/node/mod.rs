@@ -44,6 +44,7 @@ pub struct NodeConfig {
     pub state_dir: PathBuf,
     pub workload_cgroup: Option<CgroupName>,
     pub longest_freeze: Duration,
+    pub linear_mapping: bool,
     /// How long a half-made copy, or the snapshot behind one, waits for its caller.
     pub abandon_after: Duration,
     /// How long the old copy of a volume that has moved, or an orphan, stays in the trash.
@@ -72,7 +73,7 @@ pub struct Node {
     inspections: Locks,
     overdue: observe::Overdue,
     throttle: Arc<Throttle>,
-    freezer: Freezer,
+    pub freezer: Freezer,
     jobs: Jobs,
     /// Each listing of changed ranges takes a thread and a map.
     listings: Arc<Semaphore>,
@@ -91,7 +92,8 @@ impl Node {
         let location = Location::of(config.id.as_str());
         let memory = Memory(config.state_dir.join("known-pools"));
         let (node, state_dir) = (location.clone(), config.state_dir.clone());
-        let host = Arc::new(Host { node, state_dir, memory, stock: LoopStock::start()?, debts: Default::default() });
+        let (stock, linear_mapping) = (LoopStock::start()?, config.linear_mapping);
+        let host = Arc::new(Host { node, state_dir, memory, stock, debts: Default::default(), linear_mapping });
         let node = Self {
             id: config.id,
             location,

@@ -14,6 +14,7 @@ mod spec;
 use std::{
     path::{Path, PathBuf},
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 pub use config::{Config, read_config};
@@ -27,7 +28,7 @@ pub use spec::{Backend, PoolSpec};
 
 use crate::{
     linux::{
-        BlockMap, Device, LoopStock, SysError,
+        BlockMap, Device, DeviceTable, LoopStock, SysError,
         filesystem::{self, FormatError, UndoFiles},
         image::Image,
         mapper,
@@ -42,6 +43,8 @@ pub struct Host {
     pub memory: Memory,
     pub stock: LoopStock,
     pub debts: Debts,
+    /// Whether a loop device may get a linear mapping, in a pool with no reflinks.
+    pub linear_mapping: bool,
 }
 
 impl Host {
@@ -52,7 +55,7 @@ impl Host {
         is_noted: bool,
     ) -> Option<impl FnOnce() -> Result<bool, SysError>> {
         // Only a note tells a logical volume from its namesake in another group, and LVM does nothing without its disks.
-        let is_mapped = device.mapper_name.is_some();
+        let is_mapped = device.mapper_name.is_some() && device.below.is_none();
         (is_noted || !is_mapped)
             .then_some(move || if is_mapped { Ok(mapper::remove(device).is_ok()) } else { self.stock.detach(device) })
     }
@@ -196,7 +199,10 @@ pub trait Devices {
     /// False when someone still holds the device open.
     fn detach(&self, id: VolumeId, device: &Device) -> Result<bool, SysError>;
     /// All devices on the volume, whoever attached them, in an order in which they can be detached.
-    fn list(&self, id: VolumeId) -> Result<Vec<Device>, SysError>;
+    fn list_in(&self, id: VolumeId, table: &DeviceTable) -> Result<Vec<Device>, SysError>;
+    fn list(&self, id: VolumeId) -> Result<Vec<Device>, SysError> {
+        self.list_in(id, &*DeviceTable::read()?)
+    }
     /// By anyone but Berth. `None` where only a detach can tell.
     fn is_open(&self, id: VolumeId, device: &Device) -> Result<Option<bool>, SysError>;
     /// Differs once anything has written to the volume, by any way. It may differ for no reason, too.
@@ -215,6 +221,8 @@ pub trait Views {
     fn digest_file(&self, id: VolumeId) -> PathBuf;
     /// Where two snapshots may differ. `None` unless the blocks that they share tell.
     fn differences(&self, base: &Volume, target: &Volume) -> Result<Option<BlockMap>, SysError>;
+    /// How much a copy of it would hold. `in_use` is what its mounted filesystem does not have free.
+    fn data_size(&self, volume: &Volume, in_use: Option<Bytes>) -> Result<Bytes, SysError>;
 
     /// Whether a cut freezes such a filesystem by itself.
     fn cut_freezes(&self, _: AccessType) -> bool {
@@ -231,20 +239,48 @@ pub trait Views {
     /// `None` if it is gone.
     fn open_view(&self, view: Version, source: &Volume) -> Result<Option<Image>, SysError>;
     fn drop_view(&self, view: Version) -> Result<(), SysError>;
-    /// Those of its views that must go before a volume can grow or end.
-    fn dependent_views(&self, _source: VolumeId) -> Vec<Version> {
-        Vec::new()
+    /// Those of its views that must go before a volume can end.
+    fn dependent_views(&self, source: VolumeId) -> Vec<Version>;
+    fn grows_under_views(&self) -> bool {
+        true
     }
+}
+
+/// For what a volume overwrites while a view of it lasts.
+fn least_overwrite_room(source: &Volume) -> Bytes {
+    Bytes(source.size.0 / 5).plus(Bytes::mebi(64))
+}
+
+/// What a cut took.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Steps {
+    One,
+    /// It counts only if nothing was written between them.
+    Several,
+    /// It is not made.
+    TooMany,
 }
 
 /// A cut that is ready to be made. Dropping it unfinished leaves nothing.
 pub trait Cut {
     /// Whether it makes the copy itself. Otherwise it makes the view `Version::of` the copy.
-    fn shares(&self) -> bool;
-    /// The one step that needs the writer stopped.
-    fn cut(&self) -> Result<(), PoolError>;
+    fn shares(&self) -> bool {
+        false
+    }
+    /// Whether much of it can be done while the writer runs.
+    fn needs_passes(&self) -> bool {
+        false
+    }
+    /// Does that, with no lock. Returns how long the cut will take, or `None` once `goes_on` is false.
+    fn make_passes(&mut self, _has_writer: bool, _goes_on: &dyn Fn() -> bool) -> Result<Option<Duration>, PoolError> {
+        Ok(Some(Duration::ZERO))
+    }
+    /// The part that needs the writer stopped. Unless that is frozen, it takes one step.
+    fn cut(&self, frozen_until: Option<Instant>) -> Result<Steps, PoolError>;
     /// As `Records::create`, if it shares.
-    fn create(self: Box<Self>, copy: &mut Volume, hold: &Hold, prepare: Option<Prepare>) -> Result<(), PoolError>;
+    fn create(self: Box<Self>, _: &mut Volume, _: &Hold, _: Option<Prepare>) -> Result<(), PoolError> {
+        Err(PoolError::NotNow("a view is no volume".into()))
+    }
     /// Otherwise, makes the view durable.
     fn keep_view(self: Box<Self>) -> Result<(), PoolError>;
 }

@@ -139,6 +139,8 @@ pub fn record(record: &Volume) -> berth::Volume {
         parameters: record.effective_parameters(),
         problem: if only_copying { "it is not whole".into() } else { String::new() },
         only_copying,
+        pause_micros: record.pause_micros,
+        booked_bytes: record.booked_size.map(|size| size.0),
         created_unix_nanos: if record.is_snapshot() && state.is_uncut() { 0 } else { record.created_unix_nanos },
         claim: record.claim.clone().unwrap_or_default(),
         source: record.source.map(String::from).unwrap_or_default(),

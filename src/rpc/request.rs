@@ -14,8 +14,8 @@ use crate::{
     volume::{
         AccessMode, AccessType, BadName, Bytes, CLUSTER_KEY, Change, CreateRequest, Failover, Filesystem, IdType, Map,
         MountOptions, ParameterError, Parameters, PoolName, Provisioning, Quoted, Requirement, Segment, Shape,
-        SizeError, SizeRange, Source, UnknownFilesystem, Version, VolumeId, VolumeName, check_snapshot_parameters,
-        claim_of, filesystem_of, placement_of, prefixed_filesystem_of,
+        SizeError, SizeRange, SnapshotParameters, Source, UnknownFilesystem, Version, VolumeId, VolumeName, claim_of,
+        filesystem_of, placement_of, prefixed_filesystem_of,
     },
 };
 
@@ -86,11 +86,10 @@ pub fn snapshot_id(text: &str) -> Result<VolumeId> {
 }
 
 /// The name, and the source if Berth could have issued its id.
-pub fn snapshot(request: &csi::CreateSnapshotRequest) -> Result<(VolumeName, Option<VolumeId>)> {
+pub fn snapshot(request: &csi::CreateSnapshotRequest) -> Result<(VolumeName, Option<VolumeId>, SnapshotParameters)> {
     let name = request.name.parse()?;
     let source = VolumeId::parse_as(IdType::Volume, required("source_volume_id", &request.source_volume_id)?);
-    check_snapshot_parameters(bounded("parameters", &request.parameters)?)?;
-    Ok((name, source))
+    Ok((name, source, SnapshotParameters::parse(bounded("parameters", &request.parameters)?)?))
 }
 
 /// Only a controller that has Kubernetes can keep track of a volume that moves.

@@ -88,9 +88,12 @@ fn node_code(error: &NodeError) -> Code {
         | OtherMembers
         | UnrelatedSnapshots => Code::InvalidArgument,
         Size(error) => size_code(error),
-        Incompatible { .. } | SnapshotOfAnother(_) | NameTaken(_) | MountedDifferently(_) | Occupied(_) => {
-            Code::AlreadyExists
-        }
+        Incompatible { .. }
+        | SnapshotOfAnother(_)
+        | SnapshotProvisioning { .. }
+        | NameTaken(_)
+        | MountedDifferently(_)
+        | Occupied(_) => Code::AlreadyExists,
         WrongKind { .. }
         | CannotCopy(_)
         | SnapshotFailed(_)

@@ -28,12 +28,12 @@ pub use mkfs_options::MkfsOptions;
 pub use needs::{KernelVersion, Needs, SectorSize, Unmet};
 pub use ownership::{Cause, Failover, Generation, Owner, Tombstone, Trash, show_duration};
 pub use parameters::{
-    CLUSTER_KEY, Map, ParameterError, Parameters, PoolName, check_snapshot_parameters, claim_of, filesystem_of,
+    CLUSTER_KEY, Map, ParameterError, Parameters, PoolName, SnapshotParameters, claim_of, filesystem_of,
     is_from_sidecar, placement_of, prefixed_filesystem_of,
 };
 pub use problem::{Problem, Reason};
 pub use quantity::{parse_count, parse_duration, parse_quantity};
-pub use record::{Birth, Membership, Shape, Volume};
+pub use record::{Birth, Membership, Moment, Shape, Volume};
 pub use settings::{Change, Limit, LimitKind, Limits, Provisioning, Settings};
 pub use size::{Bytes, DEFAULT_SIZE, SizeError, SizeRange};
 pub use state::{Disposal, Misfit, Progress, State, Status, Version};

@@ -137,9 +137,25 @@ pub fn prefixed_filesystem_of(parameters: &Map) -> Result<Option<Filesystem>, Un
     filesystem_of(&parameters.iter().filter_map(unprefixed).collect())
 }
 
-pub fn check_snapshot_parameters(parameters: &Map) -> Result<(), ParameterError> {
-    let refuse = |(key, value)| Err(ParameterError::new(key, value, "a snapshot takes no parameters", "none"));
-    entries(parameters).next().map_or(Ok(()), refuse)
+/// What the parameters of a snapshot or group mean.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SnapshotParameters {
+    /// It books its data, and not its source's size.
+    pub is_thin: bool,
+}
+
+impl SnapshotParameters {
+    pub fn parse(parameters: &Map) -> Result<Self, ParameterError> {
+        let mut parsed = Self::default();
+        for (key, value) in entries(parameters) {
+            if key != "provisioning" {
+                let why = format!("a snapshot has no such parameter{}", did_you_mean(key, ["provisioning"]));
+                return Err(ParameterError::new(key, value, why, "the key provisioning"));
+            }
+            parsed.is_thin = parse_provisioning(value)? == Provisioning::Thin;
+        }
+        Ok(parsed)
+    }
 }
 
 /// `NAMESPACE/NAME` of the Kubernetes claim behind a request.

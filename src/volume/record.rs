@@ -1,5 +1,7 @@
 //! All that is recorded about a volume or snapshot. Its serialized form is the on-disk format.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -39,6 +41,12 @@ pub struct Volume {
     pub status: Status,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub group: Option<Membership>,
+    /// What a thin snapshot counts as in its pool, in place of its size.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub booked_size: Option<Bytes>,
+    /// How long a snapshot's cut held back the writes to its source.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pause_micros: Option<u32>,
     /// A snapshot that only serves a clone on another node.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub temporary: bool,
@@ -65,6 +73,13 @@ pub struct Shape {
     pub size: Bytes,
     pub filesystem_size: Bytes,
     pub needs: Needs,
+}
+
+/// When a view was cut, and what that cost its source's writer.
+#[derive(Clone, Copy)]
+pub struct Moment {
+    pub unix_nanos: u64,
+    pub pause: Duration,
 }
 
 /// What makes a new id and record unlike any other.
@@ -99,6 +114,8 @@ impl Volume {
             needs: Needs::default(),
             source: request.source_id(),
             group: None,
+            booked_size: None,
+            pause_micros: None,
             temporary: false,
             cluster: request.cluster.clone(),
             untouched: request.cluster.is_some() && request.source.is_none(),
@@ -140,10 +157,22 @@ impl Volume {
     }
 
     /// A snapshot's time is that of its content: nothing in it was written later.
-    pub fn note_cut(&mut self, unix_nanos: u64) {
+    pub fn note_cut(&mut self, moment: Moment) {
         if self.is_snapshot() {
-            self.created_unix_nanos = unix_nanos;
+            self.created_unix_nanos = moment.unix_nanos;
+            self.pause_micros = Some(moment.pause.as_micros().try_into().unwrap_or(u32::MAX));
         }
+    }
+
+    /// Makes a snapshot thin, at the size of the data that it is to hold.
+    pub fn holding(self, data: Bytes) -> Self {
+        let settings = Settings { provisioning: Provisioning::Thin, ..self.settings };
+        Self { booked_size: Some(data.min(self.size)), settings, created_settings: settings, ..self }
+    }
+
+    /// What it counts as in its pool.
+    pub fn booking(&self) -> Bytes {
+        self.booked_size.unwrap_or(self.size)
     }
 
     pub fn state(&self) -> &State {

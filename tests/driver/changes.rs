@@ -23,7 +23,7 @@ fn content(berth: &Server, snapshot: &str, provisioning: &str) -> Vec<u8> {
 }
 
 #[track_caller]
-fn assert_applies(ranges: &[Range<u64>], base: &[u8], target: &[u8]) {
+pub fn assert_applies(ranges: &[Range<u64>], base: &[u8], target: &[u8]) {
     assert!(
         ranges.iter().all(|it| !it.is_empty()) && ranges.array_windows().all(|[a, b]| a.end <= b.start),
         "{ranges:?}"

@@ -1,12 +1,23 @@
-// Preloaded into the driver. While the file SLOW exists, each large write of a copy takes a third of a second.
+// Preloaded into the driver. While the file SLOW exists, each large write of a copy, and each
+// reflink of a range, takes a third of a second.
 #define _GNU_SOURCE
+#include <linux/fs.h>
 #include <stdlib.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 __attribute__((constructor)) static void spare_children(void) { unsetenv("LD_PRELOAD"); }
 
+static void dawdle(void) {
+  for (int nap = 0; nap < 30 && !access("SLOW", F_OK); nap++) usleep(11000);
+}
+
 ssize_t pwrite64(int fd, const void *bytes, size_t length, off64_t offset) {
-  for (int nap = 0; nap < 30 && length >= 65536 && !access("SLOW", F_OK); nap++) usleep(11000);
+  if (length >= 65536) dawdle();
   return syscall(SYS_pwrite64, fd, bytes, length, offset);
+}
+
+int ioctl(int fd, unsigned long request, void *argument) {
+  if (request == FICLONERANGE) dawdle();
+  return syscall(SYS_ioctl, fd, request, argument);
 }

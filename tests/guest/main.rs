@@ -11,6 +11,7 @@ mod disks;
 mod failed_pools;
 mod faults;
 mod groups;
+mod linear;
 mod old_kernel;
 mod reboot;
 mod thin;

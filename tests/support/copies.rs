@@ -59,9 +59,19 @@ impl Client {
         Ok(call(self.controller().create_snapshot(request))?.snapshot.unwrap())
     }
 
+    pub fn snapshot_with(&self, name: &str, source: &str, pairs: &[(&str, &str)]) -> Result<csi::Snapshot, Status> {
+        let request = csi::CreateSnapshotRequest {
+            name: name.into(),
+            source_volume_id: source.into(),
+            parameters: super::map(pairs),
+        };
+        let ask = || Ok(call(self.controller().create_snapshot(request.clone()))?.snapshot.unwrap());
+        until_ready(ask, |snapshot| snapshot.ready_to_use)
+    }
+
     /// Repeats the call while the copy runs, as a snapshotter does.
     pub fn snapshot(&self, name: &str, source: &str) -> Result<csi::Snapshot, Status> {
-        until_ready(|| self.begin_snapshot(name, source), |snapshot| snapshot.ready_to_use)
+        self.snapshot_with(name, source, &[])
     }
 
     pub fn begin_group(&self, name: &str, sources: &[&str]) -> Result<csi::VolumeGroupSnapshot, Status> {

@@ -100,6 +100,11 @@ pub fn allocated(path: &Path) -> i64 {
     fs::metadata(path).unwrap().blocks().cast_signed() * 512
 }
 
+/// filefrag's own total takes extents with a hole between them for one.
+pub fn extent_count(path: &Path) -> usize {
+    super::run("filefrag", &["-v", super::text(path)]).lines().filter(|line| line.contains("..")).count()
+}
+
 /// Changes a record of format 1, and gives it a checksum that fits.
 pub fn edit_record(path: &Path, edit: impl FnOnce(&mut serde_json::Value)) {
     let mut record = serde_json::from_slice::<serde_json::Value>(&fs::read(path).unwrap()).unwrap()["record"].take();

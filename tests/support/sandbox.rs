@@ -13,6 +13,11 @@ use super::{run, text};
 
 pub struct Sandbox(TempDir);
 
+fn holders(device: &Path) -> Vec<PathBuf> {
+    let all = fs::read_dir(Path::new("/sys/block").join(device.file_name().unwrap()).join("holders"));
+    all.into_iter().flatten().flatten().map(|holder| Path::new("/dev").join(holder.file_name())).collect()
+}
+
 impl Sandbox {
     pub fn new() -> Self {
         assert!(nix::unistd::geteuid().is_root(), "these tests need root for loop devices and mounts: run `make test`");
@@ -132,15 +137,18 @@ impl Sandbox {
     fn mapped(&self, prefix: &str) -> Vec<PathBuf> {
         let start = format!("{}-{prefix}", self.group().replace('-', "--"));
         let own = self.block_devices("dm/name", |name| name.starts_with(&start));
-        let holders =
-            |device: &PathBuf| fs::read_dir(Path::new("/sys/block").join(device.file_name().unwrap()).join("holders"));
-        let above = own.iter().filter_map(|device| holders(device).ok()).flatten().flatten();
-        above.map(|holder| Path::new("/dev").join(holder.file_name())).chain(own.clone()).collect()
+        own.iter().flat_map(|device| holders(device)).chain(own.clone()).collect()
     }
 
-    /// The devices of volumes.
+    /// Those of volumes, and of the room of their views.
+    fn pool_loops(&self) -> Vec<PathBuf> {
+        [self.loops_on("data.img"), self.loops_on("/views/")].concat()
+    }
+
+    /// The devices of volumes. Mappings stand for the loop device under them.
     pub fn devices(&self) -> Vec<PathBuf> {
-        [self.loops_on("data.img"), self.mapped("v--")].concat()
+        let top = |device: PathBuf| Some(holders(&device)).filter(|above| !above.is_empty()).unwrap_or(vec![device]);
+        self.pool_loops().into_iter().flat_map(top).chain(self.mapped("v--")).collect()
     }
 
     /// Each goes with its last user.
@@ -157,12 +165,13 @@ impl Sandbox {
             for mount in self.mounts().iter().rev() {
                 let _ = Command::new("umount").arg(mount).output();
             }
-            for device in self.loops_on("data.img") {
-                let _ = Command::new("losetup").arg("-d").arg(device).output();
-            }
+            let mapped = self.pool_loops().into_iter().flat_map(|device| holders(&device)).chain(self.mapped(""));
             // By name, since a number that has just been freed may be another test's by now.
-            for name in self.mapped("").iter().filter_map(|device| super::mapper_name(device)).collect::<Vec<_>>() {
+            for name in mapped.filter_map(|device| super::mapper_name(&device)).collect::<Vec<_>>() {
                 let _ = Command::new("dmsetup").args(["--noudevsync", "remove", &name]).output();
+            }
+            for device in self.pool_loops() {
+                let _ = Command::new("losetup").arg("-d").arg(device).output();
             }
         }
     }

@@ -27,6 +27,8 @@ pub struct Server {
     /// A program, and its arguments, to start `berth` through.
     pub launcher: Vec<&'static str>,
     pub program: &'static str,
+    /// Off unless BERTH_TEST_POOL is set, so that a machine with device-mapper tests the same as one without.
+    pub linear_mapping: bool,
     pub socket: PathBuf,
     name: String,
     process: Option<Child>,
@@ -74,6 +76,7 @@ impl Server {
             args,
             launcher: Vec::new(),
             program: BERTH,
+            linear_mapping: std::env::var_os("BERTH_TEST_POOL").is_some(),
             socket,
             name: name.into(),
             process: None,
@@ -82,7 +85,7 @@ impl Server {
         }
     }
 
-    fn command(&self) -> Command {
+    pub fn command(&self) -> Command {
         let words: Vec<_> = self.launcher.iter().chain([&self.program]).collect();
         let mut command = Command::new(words[0]);
         command
@@ -90,6 +93,7 @@ impl Server {
             .current_dir(self.path(""))
             .env("PATH", format!("{}:{}", text(&self.path("bin")), std::env::var("PATH").unwrap()))
             .env("BERTH_STATE_DIR", self.path(&format!("{}.state", self.name)))
+            .env("BERTH_LINEAR_MAPPING", self.linear_mapping.to_string())
             .env("KUBECONFIG", self.path("kubeconfig"))
             .env("CSI_ENDPOINT", format!("unix://{}", text(&self.socket)));
         command
@@ -127,6 +131,12 @@ impl Server {
         let value =
             status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')?.trim().strip_suffix(" kB"));
         value.unwrap().parse::<f64>().unwrap() / 1024.0
+    }
+
+    /// A counter of its input and output, such as `syscr` or `rchar`.
+    pub fn counted(&self, field: &str) -> u64 {
+        let all = fs::read_to_string(format!("/proc/{}/io", self.pid())).unwrap();
+        all.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(": ")?.parse().ok()).unwrap()
     }
 
     pub fn signal(&self, signal: Signal) {

@@ -58,5 +58,9 @@ metadata:
     {{ $group }}.storage.kubernetes.io/is-default-class: {{ $.Values.snapshots.default | quote }}
 driver: {{ $.Values.driverName }}
 deletionPolicy: {{ $.Values.snapshots.deletionPolicy }}
+{{- with $.Values.snapshots.parameters }}
+parameters:
+  {{- include "berth.parameters" . | nindent 2 }}
+{{- end }}
 {{- end }}
 {{- end }}

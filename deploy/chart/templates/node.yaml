@@ -72,6 +72,9 @@ spec:
             - {{ printf "--state-dir=%s" $state | quote }}
             - --config=/etc/berth/config/berth.yaml
             - --longest-freeze={{ .Values.node.longestFreeze }}
+            {{- if not (dig "linearMapping" true .Values.node) }}
+            - --linear-mapping=false
+            {{- end }}
             - --abandon-after={{ .Values.node.abandonAfter }}
             - --keep-old-copies-for={{ .Values.node.keepOldCopiesFor }}
             {{- with .Values.node.transferBandwidth }}

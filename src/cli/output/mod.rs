@@ -1,11 +1,13 @@
 //! What the client prints: tables for people, JSON for programs.
 
+mod bench;
 mod nodes;
 mod snapshots;
 mod volumes;
 
 use std::io::{self, Write};
 
+pub use bench::{Comparison, PoolFigures};
 use clap::ValueEnum;
 use serde_json::Value;
 

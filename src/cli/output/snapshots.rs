@@ -12,6 +12,8 @@ pub(super) fn snapshot_json(snapshot: &berth::Volume) -> Value {
     let mut json = basic_json(snapshot);
     json["temporary"] = snapshot.temporary.into();
     json["group"] = present(&snapshot.group).into();
+    json["pauseMicros"] = snapshot.pause_micros.into();
+    json["bookedBytes"] = snapshot.booked_bytes.unwrap_or(snapshot.size_bytes).into();
     json
 }
 
@@ -45,6 +47,10 @@ impl Report {
         let (mut rows, mut json) = (basic_rows(detail, &snapshot), snapshot_json(&snapshot));
         rows.push(row(["pool", &snapshot.pool]));
         rows.extend(present(&snapshot.group).map(|id| row(["group", &format!("{} ({id})", snapshot.group_name)])));
+        rows.push(row(["booked", &size(snapshot.booked_bytes.unwrap_or(snapshot.size_bytes))]));
+        rows.extend(
+            snapshot.pause_micros.map(|micros| row(["pause", &format!("{:.1} ms", f64::from(micros) / 1000.0)])),
+        );
         json["allocatedBytes"] = detail.allocated_bytes.into();
         Self::new(rows, json)
     }

@@ -7,7 +7,7 @@ use tonic::{Code, Response, Status, Streaming, transport::Channel};
 use super::{
     Failure, Link, RouteError,
     link::{REVISION_HEADER, VERDICT_HEADER},
-    reports::{CopyState, Deleted, Group, Holding, PoolReport, Problems, Progress, Update, VolumeReport},
+    reports::{CopyState, Deleted, Group, Holding, PoolReport, Problems, Progress, SnapshotCost, Update, VolumeReport},
     root_cause,
 };
 use crate::{
@@ -341,6 +341,8 @@ fn volume_report(id: VolumeId, holder: &Location, volume: berth::Volume) -> Volu
         source: volume.source.parse().ok(),
         group: volume.group.parse().ok().map(|id| Group { id, name: volume.group_name }.into()),
         deleted: deleted.map(Box::new),
+        cost: (volume.pause_micros.is_some() || volume.booked_bytes.is_some())
+            .then(|| SnapshotCost { pause_micros: volume.pause_micros, booked: volume.booked_bytes.map(Bytes) }.into()),
         is_temporary: volume.temporary,
         is_untouched: volume.untouched,
         is_condemned: volume.condemned,
@@ -396,6 +398,8 @@ impl From<VolumeReport> for berth::Volume {
             group,
             group_name,
             only_copying,
+            pause_micros: report.cost.as_ref().and_then(|cost| cost.pause_micros),
+            booked_bytes: report.cost.and_then(|cost| cost.booked).map(|size| size.0),
         }
     }
 }

@@ -4,7 +4,9 @@
 
 use std::{
     collections::HashMap,
+    fs::File,
     io::{self, BufRead},
+    os::unix::fs::MetadataExt,
     path::Path,
     process::Command,
     time::Duration,
@@ -12,18 +14,45 @@ use std::{
 
 use super::btrfs_identity::SUPERBLOCKS;
 use crate::{
-    linux::{BlockMap, Doing, SysError, command},
-    volume::{Bytes, Filesystem},
+    linux::{BlockMap, Doing, SysError, command, image::Image, sys},
+    volume::{AccessType, Bytes, Filesystem, KernelVersion, Volume},
 };
 
 const DEADLINE: Duration = Duration::from_secs(300);
 /// Bounds a command line. With more, the count is off, and the volume is read throughout.
 const MOST_XFS_GROUPS: u64 = 4096;
+/// Until then, a frozen XFS may keep the question waiting.
+const XFS_ANSWERS_FROZEN: KernelVersion = KernelVersion(5, 15);
 
-/// All of `size` but the free blocks. `None` where those are unknown. Nothing may write to the device.
-pub fn used_blocks(filesystem: Filesystem, device: &Path, size: Bytes) -> Result<Option<BlockMap>, SysError> {
-    let mut map = BlockMap::default();
-    map.add(0..size.0);
+/// A damaged filesystem may take blocks for free that hold data.
+fn if_sound(volume: &Volume, ask: impl FnOnce(Filesystem) -> Result<Option<BlockMap>, SysError>) -> Option<BlockMap> {
+    let (AccessType::Mount(kind), None) = (volume.kind, &volume.filesystem.damage) else { return None };
+    ask(kind).inspect_err(|error| tracing::warn!(%error, "free blocks are read too")).ok()?
+}
+
+/// All of `volume` but the free blocks. `None` where those are unknown. Nothing may write to the image.
+pub fn used_at_rest(image: &Image, volume: &Volume) -> Option<BlockMap> {
+    if_sound(volume, |kind| {
+        image.drop_cache()?;
+        used_blocks(kind, &image.path, Bytes(image.length()?).min(volume.size))
+    })
+}
+
+/// The same as the kernel has it. It holds only while the filesystem is frozen.
+pub fn used_while_mounted(mount: &Path, volume: &Volume) -> Option<BlockMap> {
+    if_sound(volume, |kind| {
+        if kind == Filesystem::Btrfs || (kind == Filesystem::Xfs && super::kernel_version() < XFS_ANSWERS_FROZEN) {
+            return Ok(None);
+        }
+        let (root, mut map) = (File::open(mount).at("open", mount)?, BlockMap::all(volume.size.0));
+        let device = root.metadata().at("inspect", mount)?.dev();
+        sys::free_ranges(&root, device, |free| map.remove(free)).at("find the free blocks of", mount)?;
+        Ok(Some(map))
+    })
+}
+
+fn used_blocks(filesystem: Filesystem, device: &Path, size: Bytes) -> Result<Option<BlockMap>, SysError> {
+    let mut map = BlockMap::all(size.0);
     let is_known = match filesystem {
         Filesystem::Ext4 => ask_ext4(device, &mut map),
         Filesystem::Xfs => ask_xfs(device, &mut map),

@@ -29,7 +29,7 @@ use crate::volume::{AccessType, Bytes, Filesystem, Volume};
 pub(super) use context::FilesystemContext;
 pub use features::oldest_kernel;
 pub use format::{FormatError, format, kernel_version};
-pub use free_space::used_blocks;
+pub use free_space::{used_at_rest, used_while_mounted};
 pub use undo::UndoFiles;
 
 /// Whether the superblock of `filesystem` is there. A failed read is an error, never a "no".

@@ -10,7 +10,7 @@ use super::{
     uses::{Target, Use},
 };
 use crate::{
-    linux::{Device, Mount, MountTable, SysError, mount},
+    linux::{Device, DeviceTable, Mount, MountTable, SysError, mount},
     node::{Node, NodeError},
     volume::VolumeId,
 };
@@ -26,14 +26,19 @@ pub struct Attachments<'a> {
 impl<'a> Attachments<'a> {
     /// Works with no record and no pool, since pods must be able to stop when a disk has failed.
     pub fn survey(node: &'a Node, id: VolumeId) -> Result<Self, SysError> {
-        Self::survey_in(node, id, MountTable::read()?.into())
+        Self::survey_in(node, id, MountTable::read()?.into(), &*DeviceTable::read()?)
     }
 
-    /// For a look at many volumes, with one reading of the mount table.
-    pub fn survey_in(node: &'a Node, id: VolumeId, table: Arc<MountTable>) -> Result<Self, SysError> {
+    /// For a look at many volumes, with one reading of each table.
+    pub fn survey_in(
+        node: &'a Node,
+        id: VolumeId,
+        table: Arc<MountTable>,
+        all: &DeviceTable,
+    ) -> Result<Self, SysError> {
         let mut devices = match node.pools.find(id) {
-            Ok((pool, _)) => pool.devices().list(id)?,
-            Err(_) => Device::labelled(&id.to_string())?,
+            Ok((pool, _)) => pool.devices().list_in(id, all)?,
+            Err(_) => Device::labelled(all, &id.to_string())?,
         };
         devices.retain(|device| device.ours);
         Ok(Self { node, id, devices, table, notes: node.uses.of(id) })
@@ -67,17 +72,17 @@ impl<'a> Attachments<'a> {
         self.at(&path).or_else(|| self.at(&staged_device(&path))).ok_or(NodeError::NotMounted(path))
     }
 
-    pub fn writable_mount(&self) -> Option<&Mount> {
-        self.table
-            .iter()
-            .filter_map(|mount| self.at(&mount.path))
-            .map(|(mount, _)| mount)
-            .find(|mount| !mount.read_only)
+    /// Those through which the volume can be reached.
+    fn mounts(&self) -> impl Iterator<Item = (&Mount, &Device)> {
+        self.table.iter().filter(|mount| self.device_of(mount).is_some()).filter_map(|mount| self.at(&mount.path))
     }
 
-    /// Any mount through which the volume can be reached.
-    pub fn any_mount(&self) -> Option<&Mount> {
-        self.table.iter().find_map(|mount| self.at(&mount.path)).map(|(mount, _)| mount)
+    pub fn writable_mount(&self) -> Option<&Mount> {
+        self.mounts().map(|(mount, _)| mount).find(|mount| !mount.read_only)
+    }
+
+    pub fn any_mount(&self) -> Option<(&Mount, &Device)> {
+        self.mounts().next()
     }
 
     /// Whether a workload can write to it.

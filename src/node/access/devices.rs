@@ -1,8 +1,10 @@
 //! Turns a volume into the device that is mounted, and keeps that in line with its record.
 
+use std::collections::BTreeSet;
+
 use super::Attachments;
 use crate::{
-    linux::{self, Device, SysError},
+    linux::{self, Device, DeviceTable, SysError},
     node::{Node, NodeError, OpenPool, pools::LockedVolume},
     volume::{Limits, Volume, VolumeId},
 };
@@ -94,9 +96,12 @@ impl DeviceStack<'_> {
 
 /// Picks up the devices that an earlier process left attached.
 pub fn recover_devices(node: &Node) -> Result<(), SysError> {
-    for id in linux::whole_devices()?.iter().filter_map(|name| linux::volume_on(name)) {
+    let table = DeviceTable::read()?;
+    for id in linux::whole_devices()?.iter().filter_map(|name| linux::volume_on(name)).collect::<BTreeSet<_>>() {
         let (Ok((pool, volume)), stack) = (node.pools.stored(id), DeviceStack { node, id }) else { continue };
-        if let Err(error) = stack.configure(&pool, &stack.own(&pool)?, &volume) {
+        let mut devices = pool.devices().list_in(id, &table)?;
+        devices.retain(|device| device.ours);
+        if let Err(error) = stack.configure(&pool, &devices, &volume) {
             tracing::warn!(volume = %id, %error, "the volume's settings are not in force");
         }
     }

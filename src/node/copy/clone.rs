@@ -53,7 +53,7 @@ impl NameLock {
                 let lock = self.then(source)?;
                 let source = lock.ready(source).map_err(NodeError::of_source)?.into_source()?;
                 let plan = Plan { lock: self, pool: pool.clone(), copy: record(source.volume.shape())? };
-                cut::begin(&[plan], &[source])?.pop().ok_or(NodeError::Interrupted)
+                cut::begin(vec![plan], vec![source]).map_err(NodeError::of_source)?.pop().ok_or(NodeError::Interrupted)
             }
         }
     }

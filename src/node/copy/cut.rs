@@ -2,7 +2,12 @@
 //!
 //! A group's members are uncut until every view is durable, so a crash leaves all of them or an uncut one.
 
-use std::{iter::zip, path::Path, sync::Arc};
+use std::{
+    iter::zip,
+    path::Path,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use super::{
     passes,
@@ -11,8 +16,8 @@ use super::{
 use crate::{
     linux::{self, filesystem, freeze},
     node::{NameLock, NodeError, OpenPool, pools::LockedVolume},
-    pool::{Cut, Hold},
-    volume::{Progress, Version, Volume},
+    pool::{Cut, Hold, Steps},
+    volume::{Moment, Progress, Version, Volume},
 };
 
 /// A copy that is yet to be made.
@@ -27,7 +32,7 @@ impl<'a> Plan<'a> {
         &self,
         progress: Option<Progress>,
         hold: Hold,
-        cut: Option<(Box<dyn Cut + '_>, u64)>,
+        cut: Option<(Box<dyn Cut + '_>, Moment)>,
     ) -> Result<LockedVolume<'a>, NodeError> {
         let mut copy = progress
             .map_or_else(|| self.copy.clone(), |progress| self.copy.with_status(self.copy.status.copying(progress)));
@@ -39,18 +44,24 @@ impl<'a> Plan<'a> {
 }
 
 /// Each plan copies the source in its place. Jobs go on with what is not whole. An error leaves nothing.
-pub fn begin(plans: &[Plan], sources: &[Source]) -> Result<Vec<Arc<Volume>>, NodeError> {
-    let holds = plans.iter().map(|plan| plan.pool.book_new(&plan.copy)).collect::<Result<Vec<_>, _>>()?;
-    let cuts = zip(plans, sources).map(|(plan, source)| prepare(plan, source, plans.len() > 1));
-    let cuts = cuts.collect::<Result<Option<Vec<_>>, _>>()?;
+pub fn begin(mut plans: Vec<Plan>, mut sources: Vec<Source>) -> Result<Vec<Arc<Volume>>, NodeError> {
+    let targets: Vec<_> = plans.iter().map(|plan| plan.pool.clone()).collect();
+    let pools: Vec<_> = sources.iter().map(|source| source.volume.pool.clone()).collect();
+    let holds = zip(&plans, &targets).map(|(plan, pool)| pool.book_new(&plan.copy)).collect::<Result<Vec<_>, _>>()?;
+    let cuts =
+        zip(zip(&plans, &sources), &pools).map(|((plan, source), pool)| prepare(plan, source, pool, plans.len() > 1));
+    let mut cuts = cuts.collect::<Result<Option<Vec<_>>, _>>()?;
+    if let Some(cuts) = cuts.as_mut().filter(|cuts| cuts.iter().any(|cut| cut.needs_passes())) {
+        sources = make_passes(&plans, sources, cuts)?;
+    }
     // One that is cut in a single step needs no holding while all the others stand still.
     let allowed = usize::from(cuts.is_some() || plans.len() == 1);
     if let Some(source) = sources.iter().filter(|source| source.is_unfreezable).nth(allowed) {
         return Err(source.cannot_be_held());
     }
     let begun = match cuts {
-        Some(cuts) => cut_first(plans, sources, holds, cuts),
-        None => copy_first(plans, sources, holds),
+        Some(cuts) => cut_first(&mut plans, &sources, holds, cuts),
+        None => copy_first(&plans, &sources, holds),
     };
     begun.inspect_err(|_| {
         if let Err(error) =
@@ -61,8 +72,13 @@ pub fn begin(plans: &[Plan], sources: &[Source]) -> Result<Vec<Arc<Volume>>, Nod
     })
 }
 
-fn prepare<'a>(plan: &Plan, source: &'a Source, is_group: bool) -> Result<Option<Box<dyn Cut + 'a>>, NodeError> {
-    let (volume, pool) = (&source.volume, &source.volume.pool);
+fn prepare<'a>(
+    plan: &Plan,
+    source: &Source,
+    pool: &'a OpenPool,
+    is_group: bool,
+) -> Result<Option<Box<dyn Cut + 'a>>, NodeError> {
+    let volume = &source.volume;
     let would_freeze_twice = is_group && source.mount.is_some() && pool.views().cut_freezes(volume.kind);
     if (would_freeze_twice && !freeze::can_nest()) || pool.expect_no_fault().is_err() {
         return Ok(None);
@@ -70,8 +86,46 @@ fn prepare<'a>(plan: &Plan, source: &'a Source, is_group: bool) -> Result<Option
     pool.views().prepare_cut(volume, &plan.copy, &pool.ledger).map_err(|error| NodeError::unmade(&plan.copy, error))
 }
 
-fn cut_first(
+/// They can take long, so the sources serve their other calls meanwhile.
+fn make_passes<'a>(
     plans: &[Plan],
+    sources: Vec<Source<'a>>,
+    cuts: &mut [Box<dyn Cut + '_>],
+) -> Result<Vec<Source<'a>>, NodeError> {
+    let Some(node) = sources.first().filter(|it| !it.volume.is_snapshot()).map(|it| it.volume.node()) else {
+        return Ok(sources);
+    };
+    let before: Vec<_> = sources.iter().map(|source| (source.volume.record(), source.user.is_some())).collect();
+    let passes = || {
+        zip(zip(plans, cuts), &before).try_fold(Duration::ZERO, |sum, ((plan, cut), (_, has_writer))| {
+            let time = cut.make_passes(*has_writer, &|| !node.stopping.is_cancelled());
+            Ok(sum + time.map_err(|error| NodeError::unmade(&plan.copy, error))?.ok_or(NodeError::Interrupted)?)
+        })
+    };
+    let (volumes, time) = LockedVolume::unlocked(sources.into_iter().map(|it| it.volume).collect(), passes)?;
+    // The plans were made from these.
+    let basis = |it: &Volume| (it.size, it.filesystem_size, it.settings.provisioning, it.filesystem.clone());
+    if zip(&volumes, &before).any(|(now, (then, _))| basis(now) != basis(then)) {
+        return Err(NodeError::Busy);
+    }
+    let sources = volumes.into_iter().map(LockedVolume::into_source).collect::<Result<Vec<_>, _>>()?;
+    // The cut of a block volume cannot be broken off, so it needs a margin.
+    let margin = if sources.iter().any(|source| source.is_unfreezable) { 2 } else { 1 };
+    if time * margin > node.freezer.longest && sources.iter().any(|source| source.user.is_some()) {
+        return Err(too_fragmented(node.freezer.longest));
+    }
+    Ok(sources)
+}
+
+fn too_fragmented(longest: Duration) -> NodeError {
+    NodeError::CannotCopy(format!(
+        "it has so many extents that sharing them takes longer than the {} that --longest-freeze allows; raise that, or stop its workload first",
+        humantime::format_duration(longest)
+    ))
+}
+
+fn cut_first(
+    plans: &mut [Plan],
     sources: &[Source],
     holds: Vec<Hold>,
     cuts: Vec<Box<dyn Cut + '_>>,
@@ -79,7 +133,7 @@ fn cut_first(
     let uncut = |source: &Source| Progress::start(None, source.volume.size);
     // A target comes before its view, which would take the clean space that it needs.
     let mut unspent = Vec::new();
-    for ((plan, source), (hold, cut)) in zip(zip(plans, sources), zip(holds, &cuts)) {
+    for ((plan, source), (hold, cut)) in zip(zip(&*plans, sources), zip(holds, &cuts)) {
         unspent.push(if cut.shares() {
             Some(hold)
         } else {
@@ -87,9 +141,16 @@ fn cut_first(
         });
     }
     let time = cut_together(plans, sources, &cuts)?;
+    // The source has gone on writing since a thin snapshot was booked. A job books its own growth.
+    for ((plan, source), _) in zip(zip(&mut *plans, sources), &cuts).filter(|(_, cut)| cut.shares()) {
+        if let Some(booked) = plan.copy.booked_size {
+            plan.copy.booked_size = Some(source.data_size()?.max(booked));
+            plan.pool.raise_booking(&plan.copy, plan.copy.booking())?;
+        }
+    }
 
     let mut made = Vec::new();
-    for ((plan, source), (hold, cut)) in zip(zip(plans, sources), zip(unspent, cuts)) {
+    for ((plan, source), (hold, cut)) in zip(zip(&*plans, sources), zip(unspent, cuts)) {
         let status = &plan.copy.status;
         made.push(match hold {
             Some(hold) => {
@@ -106,27 +167,40 @@ fn cut_first(
         copy.change(|copy| (copy.note_cut(time), copy.status = status.clone()).0)?;
     }
     let start = |(copy, _): (LockedVolume, _)| {
-        tracing::info!(id = %copy.id, shared = copy.state().is_ready(), "cut");
+        copy.node().freezer.note_pause(copy.id, time.pause);
         copy.start_local_job()
     };
     Ok(made.into_iter().map(start).collect())
 }
 
-/// Returns a time just after the cuts.
-fn cut_together(plans: &[Plan], sources: &[Source], cuts: &[Box<dyn Cut + '_>]) -> Result<u64, NodeError> {
-    let is_group = sources.len() > 1;
+/// The moment's time is just after the cuts.
+fn cut_together(plans: &[Plan], sources: &[Source], cuts: &[Box<dyn Cut + '_>]) -> Result<Moment, NodeError> {
+    let (is_group, start) = (sources.len() > 1, Instant::now());
     let needs_freeze = |source: &&Source| is_group || !source.volume.pool.views().cut_freezes(source.volume.kind);
-    let _frozen = sources.iter().filter(needs_freeze).map(Source::freeze).collect::<Result<Vec<_>, _>>()?;
-    let held = if is_group { sources } else { &[] };
-    let before = marks(held)?;
-    zip(plans, cuts).try_for_each(|(plan, cut)| cut.cut().map_err(|error| NodeError::unmade(&plan.copy, error)))?;
-    let (time, after) = (linux::unix_nanos(), marks(held)?);
+    let frozen = sources.iter().filter(needs_freeze).map(Source::freeze).collect::<Result<Vec<_>, _>>()?;
+    let before = marks(sources)?;
+    let cut = |((plan, source), cut): ((&Plan, &Source), &dyn Cut)| {
+        let longest = source.volume.node().freezer.longest;
+        match cut.cut(start.checked_add(longest).filter(|_| source.mount.is_some())) {
+            Ok(Steps::TooMany) => Err(too_fragmented(longest)),
+            other => other.map_err(|error| NodeError::unmade(&plan.copy, error)),
+        }
+    };
+    let steps = zip(zip(plans, sources), cuts.iter().map(Box::as_ref)).map(cut).collect::<Result<Vec<_>, _>>()?;
+    let (unix_nanos, after) = (linux::unix_nanos(), marks(sources)?);
+    drop(frozen);
     // A freeze can end early, and a process can keep a device open behind Berth's back.
-    if zip(before, after).filter(|(before, after)| before != after).count() > 1 {
-        Err(written_under_freeze())
-    } else {
-        Ok(time)
+    let written = zip(zip(before, after), steps).filter(|((before, after), _)| before != after);
+    match written.map(|(_, steps)| steps).collect::<Vec<_>>()[..] {
+        [] | [Steps::One] => Ok(moment(sources, unix_nanos, start)),
+        _ => Err(written_under_freeze()),
     }
+}
+
+/// Just after the thaw of a freeze that began at `start`.
+pub fn moment(sources: &[Source], unix_nanos: u64, start: Instant) -> Moment {
+    let has_writer = sources.iter().any(|source| source.user.is_some());
+    Moment { unix_nanos, pause: if has_writer { start.elapsed() } else { Duration::ZERO } }
 }
 
 fn copy_first(plans: &[Plan], sources: &[Source], holds: Vec<Hold>) -> Result<Vec<Arc<Volume>>, NodeError> {

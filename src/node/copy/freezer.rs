@@ -9,9 +9,11 @@ use std::{
     time::Duration,
 };
 
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+
 use crate::{
     linux::{
-        Device, Doing, MountTable, SysError, durable,
+        Device, DeviceTable, Doing, MountTable, SysError, durable,
         freeze::{self, Frozen},
     },
     volume::VolumeId,
@@ -20,6 +22,8 @@ use crate::{
 pub struct Freezer {
     dir: PathBuf,
     pub longest: Duration,
+    /// In seconds.
+    pub pauses: Histogram,
 }
 
 /// Thaws, and then drops the note.
@@ -46,7 +50,14 @@ impl Freezer {
                 Err(error) => tracing::error!(%error, "a volume may still be frozen"),
             }
         }
-        Ok(Self { dir, longest })
+        Ok(Self { dir, longest, pauses: Histogram::new(exponential_buckets(0.001, 2.0, 16)) })
+    }
+
+    pub fn note_pause(&self, copy: VolumeId, pause: Duration) {
+        tracing::info!(id = %copy, pause_micros = pause.as_micros(), "cut");
+        if !pause.is_zero() {
+            self.pauses.observe(pause.as_secs_f64());
+        }
     }
 
     pub fn freeze(&self, id: VolumeId, mount: &Path) -> Result<Option<Freeze>, SysError> {
@@ -57,7 +68,7 @@ impl Freezer {
 }
 
 fn thaw(volume: &str) -> Result<(), SysError> {
-    let (devices, table) = (Device::labelled(volume)?, MountTable::read()?);
+    let (devices, table) = (Device::labelled(&*DeviceTable::read()?, volume)?, MountTable::read()?);
     let mut visible = table.iter().filter_map(|mount| table.top(&mount.path));
     let mount = visible.find(|mount| devices.iter().any(|device| device.ours && mount.is_of(device)));
     mount.map_or(Ok(()), |mount| freeze::thaw(&mount.path))

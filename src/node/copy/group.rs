@@ -4,11 +4,11 @@ use std::{iter::zip, sync::Arc};
 
 use super::{
     cut::{self, Plan},
-    snapshot::made_final,
+    snapshot::{expect_parameters, made_final},
 };
 use crate::{
-    node::{NameLock, Node, NodeError, threads::Work},
-    volume::{Digest, IdType, Membership, State, Volume, VolumeId, VolumeName},
+    node::{NameLock, Node, NodeError, OpenPool, threads::Work},
+    volume::{Digest, IdType, Membership, SnapshotParameters, State, Volume, VolumeId, VolumeName},
 };
 
 pub struct GroupSnapshot {
@@ -47,12 +47,14 @@ impl Node {
         self: &Arc<Self>,
         name: VolumeName,
         sources: Vec<VolumeId>,
+        parameters: SnapshotParameters,
     ) -> Result<GroupSnapshot, NodeError> {
         let digest = name.digest_as(IdType::Group);
         let share = sources.first().and_then(|id| self.pools.slot_of(*id)).map(|slot| (slot, Work::Change));
         let take = async {
-            let group =
-                self.exclusively_in(share, digest, move |lock| lock.find_or_take_group(&name, &sources)).await?;
+            let group = self
+                .exclusively_in(share, digest, move |lock| lock.find_or_take_group(&name, &sources, parameters))
+                .await?;
             let Some(uncut) = group.first_uncut() else { return Ok(group) };
             self.await_job(uncut.id).await;
             self.exclusively(group.id, move |lock| lock.expect_group_cut(digest)?.ok_or(NodeError::Busy)).await
@@ -85,7 +87,12 @@ impl Node {
 }
 
 impl NameLock {
-    fn find_or_take_group(&self, name: &VolumeName, sources: &[VolumeId]) -> Result<GroupSnapshot, NodeError> {
+    fn find_or_take_group(
+        &self,
+        name: &VolumeName,
+        sources: &[VolumeId],
+        parameters: SnapshotParameters,
+    ) -> Result<GroupSnapshot, NodeError> {
         let (node, digest) = (&self.node, name.digest_as(IdType::Group));
         // Looked for first, so that a disk that has just returned is heard.
         let records: Vec<_> = sources.iter().map(|source| node.ready(*source)).collect();
@@ -97,6 +104,7 @@ impl NameLock {
             if !group.members.iter().map(|member| member.source).eq(sources.iter().copied().map(Some)) {
                 return Err(NodeError::SnapshotOfAnother(name.clone()));
             }
+            group.members.iter().try_for_each(|member| expect_parameters(name, member, parameters))?;
             let failure = group.members.iter().find(|member| matches!(member.state(), State::Failed(_)));
             return failure.map_or(Ok(()), |member| node.expect_ready(member)).map(|()| group);
         } else if let Some(group) = self.expect_group_cut(digest)? {
@@ -108,27 +116,24 @@ impl NameLock {
         let birth = first.birth(&node.location)?;
         let id = VolumeId::new(IdType::Group, &birth.node, &first.spec.name, birth.tag, name, birth.random);
         let group = Some(Membership { id, name: name.clone(), members: sources.len() });
-        let member = |source: &Volume, pool: &crate::node::OpenPool| {
-            Ok::<_, NodeError>(Volume {
-                group: group.clone(),
-                ..source.snapshot(&name.of_member(&source.name), pool.birth(&node.location)?)
-            })
+        let lock_of = |(pool, source): &(Arc<OpenPool>, Arc<Volume>)| {
+            self.then(source.snapshot(&name.of_member(&source.name), pool.birth(&node.location)?).id)
         };
-        let locks =
-            records.iter().map(|(pool, source)| self.then(member(source, pool)?.id)).collect::<Result<Vec<_>, _>>()?;
+        let locks = records.iter().map(lock_of).collect::<Result<Vec<_>, _>>()?;
         let source_locks = sources.iter().map(|source| self.then(*source)).collect::<Result<Vec<_>, _>>()?;
         let sources = zip(&source_locks, sources)
             .map(|(lock, id)| lock.ready(*id)?.into_source())
             .collect::<Result<Vec<_>, _>>()?;
         let mut plans = Vec::new();
         for (lock, source) in zip(&locks, &sources) {
-            let copy = member(&source.volume, &source.volume.pool)?;
+            let copy =
+                Volume { group: group.clone(), ..source.snapshot(&name.of_member(&source.volume.name), parameters)? };
             if node.pools.id_of(IdType::Snapshot, &copy.name).is_some() {
                 return Err(NodeError::NameTaken(copy.name));
             }
             plans.push(Plan { lock, pool: source.volume.pool.clone(), copy });
         }
-        Ok(GroupSnapshot { id, members: cut::begin(&plans, &sources)? })
+        Ok(GroupSnapshot { id, members: cut::begin(plans, sources)? })
     }
 
     /// Removes a group that no job is going to cut. `None` if there is none, or it may be begun afresh.

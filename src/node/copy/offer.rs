@@ -183,8 +183,9 @@ impl NameLock {
                 if source.user.is_none() {
                     return Ok(Outcome::Offered(source.volume.offer_as_it_lies()?.0));
                 }
-                let snapshot =
-                    self.take_snapshot(source, name, |snapshot| snapshot.temporary = true).map_err(made_final)?;
+                let snapshot = self
+                    .take_snapshot(source, name, Default::default(), |snapshot| snapshot.temporary = true)
+                    .map_err(made_final)?;
                 jobs.mark_unread(snapshot.id);
                 snapshot
             }

@@ -1,19 +1,24 @@
 //! Copies a source that has no view. The cut comes last: most is copied while the writer runs, with no lock held,
 //! and the freeze lasts only for finding what has changed since.
 
-use std::{iter::zip, sync::Arc, time::Duration};
+use std::{
+    iter::zip,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use super::{
     Job, Target, View,
+    cut::moment,
     digests::{ChangedBlocks, Digests},
     source::{Source, WriteMarks, marks, written_under_freeze},
     start::spawn_local,
     target::VolumeTarget,
 };
 use crate::{
-    linux::{self, image::Image},
+    linux::{self, BlockMap, image::Image},
     node::{Node, NodeError, OpenPool},
-    volume::{Volume, VolumeId},
+    volume::{Moment, Volume, VolumeId},
 };
 
 /// A source can be staged or unstaged during a pass, which then does not count.
@@ -34,6 +39,7 @@ struct Before {
     is_idle: bool,
     is_unfreezable: bool,
     marks: WriteMarks,
+    used: Option<BlockMap>,
 }
 
 pub fn start(node: &Arc<Node>, copies: Vec<Arc<Volume>>) {
@@ -56,22 +62,26 @@ fn run(node: &Arc<Node>, job: &Job, copies: &[Arc<Volume>]) -> Result<(), NodeEr
     drop(reading);
     members.into_iter().try_for_each(|Member { target, digests, .. }| {
         target.copy.is_snapshot().then(|| digests.keep()).transpose()?;
+        node.freezer.note_pause(target.copy.id, time.pause);
         target.commit(Some(time))
     })
 }
 
-/// Returns the time of the cut, or `None` if it takes another round.
-fn round(node: &Arc<Node>, job: &Job, members: &mut [Member]) -> Result<Option<u64>, NodeError> {
+/// Returns `None` if it takes another round.
+fn round(node: &Arc<Node>, job: &Job, members: &mut [Member]) -> Result<Option<Moment>, NodeError> {
     let longest = node.freezer.longest;
     let ids: Vec<_> = members.iter().map(|member| member.source).collect();
-    let before =
+    let mut before =
         with_sources(node, job, &ids, |sources| sources.iter().map(Before::of).collect::<Result<Vec<_>, _>>())?;
     // They stay open to the end, or a logical volume could be deactivated, and count its writes afresh.
     let (mut images, mut left) = (Vec::new(), longest);
-    for (member, before) in zip(&mut *members, &before) {
+    for (member, before) in zip(&mut *members, &mut before) {
         let views = before.pool.views();
-        let image =
+        let mut image =
             if before.is_idle { views.open_at_rest(&before.volume)? } else { views.open(member.source, false)? };
+        if !before.is_idle {
+            image.keep_to(before.used.take())?;
+        }
         member.pass(job, &image, &mut |reading| before.watch(reading, &mut left, longest))?;
         // So that no checkpoint is left for the freeze.
         let total = member.target.progress.total;
@@ -84,21 +94,28 @@ fn round(node: &Arc<Node>, job: &Job, members: &mut [Member]) -> Result<Option<u
             return Err(NodeError::Transfer("its source was expanded, so it starts afresh".into()));
         }
         let can_catch_up = |(source, before): (&Source, &Before)| source.mount.is_some() && before.is_mounted;
-        let _frozen = sources.iter().map(Source::freeze).collect::<Result<Vec<_>, _>>()?;
+        let start = Instant::now();
+        let frozen = sources.iter().map(Source::freeze).collect::<Result<Vec<_>, _>>()?;
         let (frozen_marks, time, mut left) = (marks(sources)?, linux::unix_nanos(), longest);
         for (((member, image), (source, before)), now) in
-            zip(zip(zip(&mut *members, &images), zip(sources, &before)), &frozen_marks)
+            zip(zip(zip(&mut *members, &mut images), zip(sources, &before)), &frozen_marks)
         {
             match *now == before.marks {
                 true => {}
                 false if can_catch_up((source, before)) => {
+                    image.keep_to(source.used_blocks())?;
                     member.pass(job, image, &mut |reading| before.watch(reading, &mut left, longest))?
                 }
                 false if before.is_unfreezable && source.is_unfreezable => return Err(before.written_to()),
                 false => return Ok(None),
             }
         }
-        if marks(sources)? == frozen_marks { Ok(Some(time)) } else { Err(written_under_freeze()) }
+        if marks(sources)? != frozen_marks {
+            return Err(written_under_freeze());
+        }
+        let is_any_mounted = sources.iter().any(|source| source.mount.is_some());
+        drop(frozen);
+        Ok(Some(moment(if is_any_mounted { sources } else { &[] }, time, start)))
     })
 }
 
@@ -147,6 +164,7 @@ impl Before {
             is_idle: source.user.is_none(),
             is_unfreezable: source.is_unfreezable,
             marks: source.marks()?,
+            used: source.used_blocks(),
         })
     }
 

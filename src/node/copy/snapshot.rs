@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     node::{NameLock, Node, NodeError, threads::Work},
-    volume::{IdType, State, Volume, VolumeId, VolumeName},
+    volume::{IdType, SnapshotParameters, State, Volume, VolumeId, VolumeName},
 };
 
 impl Node {
@@ -17,13 +17,15 @@ impl Node {
         self: &Arc<Self>,
         name: VolumeName,
         source: Option<VolumeId>,
+        parameters: SnapshotParameters,
         edit: impl FnOnce(&mut Volume) + Send + 'static,
     ) -> Result<Arc<Volume>, NodeError> {
         let share = source.and_then(|id| self.pools.slot_of(id)).map(|slot| (slot, Work::Change));
         let take = async {
             let digest = name.digest_as(IdType::Snapshot);
-            let snapshot =
-                self.exclusively_in(share, digest, move |lock| lock.find_or_take_snapshot(&name, source, edit)).await?;
+            let snapshot = self
+                .exclusively_in(share, digest, move |lock| lock.find_or_take_snapshot(&name, source, parameters, edit))
+                .await?;
             if !snapshot.state().is_uncut() {
                 return Ok(snapshot);
             }
@@ -41,7 +43,7 @@ impl Node {
         edit: fn(&mut Volume),
     ) -> Result<Arc<Volume>, NodeError> {
         loop {
-            match self.create_snapshot(name.clone(), Some(source), edit).await {
+            match self.create_snapshot(name.clone(), Some(source), SnapshotParameters::default(), edit).await {
                 Ok(snapshot) if !snapshot.state().is_ready() => self.await_job(snapshot.id).await,
                 Err(NodeError::Copying(_, None)) => {}
                 other => return other,
@@ -59,6 +61,7 @@ impl NameLock {
         &self,
         name: &VolumeName,
         source: Option<VolumeId>,
+        parameters: SnapshotParameters,
         edit: impl FnOnce(&mut Volume),
     ) -> Result<Arc<Volume>, NodeError> {
         // Looked for first, so that a disk that has just returned is heard.
@@ -67,26 +70,29 @@ impl NameLock {
             let snapshot = self.stored(id)?;
             if snapshot.source != source || snapshot.group.is_some() {
                 return Err(NodeError::SnapshotOfAnother(name.clone()));
-            } else if let State::Failed(why) = snapshot.state() {
+            }
+            expect_parameters(name, &snapshot, parameters)?;
+            if let State::Failed(why) = snapshot.state() {
                 return Err(NodeError::SnapshotFailed(why.clone()));
             } else if let Some(snapshot) = snapshot.resume_here()? {
                 return Ok(snapshot);
             }
         }
         let source = source.ok_or(NodeError::NotFound(IdType::Volume))?;
-        self.take_snapshot(self.then(source)?.ready(source)?.into_source()?, name, edit)
+        self.take_snapshot(self.then(source)?.ready(source)?.into_source()?, name, parameters, edit)
     }
 
     pub(super) fn take_snapshot(
         &self,
         source: Source,
         name: &VolumeName,
+        parameters: SnapshotParameters,
         edit: impl FnOnce(&mut Volume),
     ) -> Result<Arc<Volume>, NodeError> {
         let pool = source.volume.pool.clone();
-        let mut copy = source.volume.snapshot(name, pool.birth(&self.node.location)?);
+        let mut copy = source.snapshot(name, parameters)?;
         edit(&mut copy);
-        cut::begin(&[Plan { lock: self, pool, copy }], &[source])?.pop().ok_or(NodeError::Interrupted)
+        cut::begin(vec![Plan { lock: self, pool, copy }], vec![source])?.pop().ok_or(NodeError::Interrupted)
     }
 
     fn expect_cut(&self, begun: &Volume) -> Result<Arc<Volume>, NodeError> {
@@ -100,6 +106,19 @@ impl NameLock {
             other => other?.unless_hopeless(),
         }?;
         if snapshot.state().is_uncut() { self.node.expect_ready(&snapshot) } else { Ok(()) }.map(|()| snapshot.record())
+    }
+}
+
+pub(super) fn expect_parameters(
+    name: &VolumeName,
+    snapshot: &Volume,
+    wanted: SnapshotParameters,
+) -> Result<(), NodeError> {
+    let is_thin = snapshot.booked_size.is_some();
+    if is_thin == wanted.is_thin {
+        Ok(())
+    } else {
+        Err(NodeError::SnapshotProvisioning { name: name.clone(), is_thin })
     }
 }
 

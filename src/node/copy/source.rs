@@ -2,11 +2,13 @@
 
 use std::path::PathBuf;
 
+use nix::sys::statvfs::statvfs;
+
 use super::freezer::Freeze;
 use crate::{
-    linux::{Device, SysError, durable, freeze},
+    linux::{BlockMap, Device, SysError, durable, filesystem, freeze},
     node::{NodeError, access::Attachments, pools::LockedVolume},
-    volume::AccessType,
+    volume::{AccessType, Bytes, SnapshotParameters, Volume, VolumeName},
 };
 
 pub struct Source<'a> {
@@ -17,6 +19,8 @@ pub struct Source<'a> {
     pub user: Option<String>,
     /// A workload has it as a block device, which no freeze stops.
     pub is_unfreezable: bool,
+    /// Its filesystem has replayed its journal, and has met no error since.
+    knows_free_blocks: bool,
     writable_devices: Vec<Device>,
 }
 
@@ -37,7 +41,7 @@ impl<'a> LockedVolume<'a> {
             ));
         }
         let attachments = Attachments::survey(node, self.id)?;
-        let staged = attachments.any_mount().map(|mount| mount.path.clone());
+        let staged = attachments.any_mount().map(|(mount, _)| mount.path.clone());
         let user = match staged {
             Some(_) => Some(format!("it is still staged on the node {}", node.location)),
             None => self.stack().possible_writer(pool)?.map(|why| format!("on the node {}, {why}", node.location)),
@@ -48,13 +52,16 @@ impl<'a> LockedVolume<'a> {
         let is_unfreezable =
             if staged.is_some() { is_block && attachments.has_writable_target() } else { user.is_some() };
         let mount = staged.filter(|_| !is_block);
+        let knows_free_blocks = attachments.any_mount().filter(|_| !is_block).is_some_and(|(mount, device)| {
+            !mount.has_superblock_option("ro") && filesystem::fault(mount, device).is_none()
+        });
         // Flushed now, and not under the freeze or by LVM while all other volumes wait for their turn.
         match &mount {
             Some(mount) => freeze::write_back(mount),
             None => writable_devices.iter().try_for_each(|device| durable::sync(&device.path())),
         }
         .unwrap_or_else(|error| tracing::warn!(%error, "the copy gets only what has reached the disk"));
-        Ok(Source { volume: self, mount, user, is_unfreezable, writable_devices })
+        Ok(Source { volume: self, mount, user, is_unfreezable, knows_free_blocks, writable_devices })
     }
 
     /// Whether a copy depends on it.
@@ -80,6 +87,23 @@ impl<'a> LockedVolume<'a> {
 }
 
 impl Source<'_> {
+    /// The record of a snapshot that is yet to be taken.
+    pub fn snapshot(&self, name: &VolumeName, parameters: SnapshotParameters) -> Result<Volume, SysError> {
+        let snapshot = self.volume.snapshot(name, self.volume.pool.birth(&self.volume.node().location)?);
+        Ok(if parameters.is_thin { snapshot.holding(self.data_size()?) } else { snapshot })
+    }
+
+    pub fn data_size(&self) -> Result<Bytes, SysError> {
+        let stats = self.mount.as_ref().and_then(|mount| statvfs(mount).ok());
+        let in_use = stats.map(|it| self.volume.filesystem_size.minus(Bytes(it.blocks_free() * it.fragment_size())));
+        self.volume.pool.views().data_size(&self.volume, in_use).map(|size| size.min(self.volume.size))
+    }
+
+    /// `None` where they are not known.
+    pub fn used_blocks(&self) -> Option<BlockMap> {
+        filesystem::used_while_mounted(self.mount.as_ref().filter(|_| self.knows_free_blocks)?, &self.volume)
+    }
+
     /// `None` if it has no filesystem mounted, or someone else has frozen that.
     pub fn freeze(&self) -> Result<Option<Freeze>, SysError> {
         self.mount.as_ref().map_or(Ok(None), |mount| self.volume.node().freezer.freeze(self.volume.id, mount))

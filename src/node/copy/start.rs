@@ -183,10 +183,17 @@ fn give_up(node: &Arc<Node>, job: &Job, copy: &Volume, error: NodeError) -> Resu
 }
 
 impl Node {
-    pub(in crate::node) fn drop_view_of(&self, copy: &Volume) {
-        let pool = copy.source.and_then(|source| self.pools.slot_of(source)?.last_opened());
-        if let Some(Err(error)) = pool.map(|pool| pool.views().drop_view(Version::of(copy.id))) {
+    pub(in crate::node) fn drop_view_of(self: &Arc<Self>, copy: &Volume) {
+        let found = copy.source.and_then(|source| Some((source, self.pools.slot_of(source)?.last_opened()?)));
+        let Some((source, pool)) = found else { return };
+        let held_device = pool.views().dependent_views(source).contains(&Version::of(copy.id));
+        if let Err(error) = pool.views().drop_view(Version::of(copy.id)) {
             tracing::warn!(%error, "a view stays until the pool is next opened");
+        } else if held_device && self.uses.of(source).is_empty() {
+            // The view has kept an unstage from detaching it.
+            let (node, detach) =
+                (self.clone(), move |lock: &NameLock| lock.stored(source).map(|it| it.stack().detach_unused()));
+            tokio::spawn(async move { node.exclusively(source, detach).await });
         }
     }
 

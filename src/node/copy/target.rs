@@ -9,8 +9,20 @@ use crate::{
         image::{self, Buffer, Image},
     },
     node::{Node, NodeError, OpenPool},
-    volume::{Bytes, Progress, Volume},
+    volume::{Bytes, Moment, Progress, Volume},
 };
+
+/// A thin snapshot takes its space in pieces of at most this, and books it in steps of that.
+const CHUNK: u64 = 256 << 10;
+const BOOKING_STEP: Bytes = Bytes::mebi(16);
+
+/// Of a thin snapshot.
+struct Booking {
+    booked: Bytes,
+    taken: Bytes,
+    /// The chunk after the last write.
+    next_chunk: u64,
+}
 
 pub struct VolumeTarget<'a> {
     node: &'a Arc<Node>,
@@ -20,6 +32,7 @@ pub struct VolumeTarget<'a> {
     pub progress: Progress,
     image: Image,
     buffer: Buffer,
+    booking: Option<Booking>,
     /// Whether each write is read back from the disk.
     pub verifies: bool,
 }
@@ -28,7 +41,22 @@ impl<'a> VolumeTarget<'a> {
     pub fn open(node: &'a Arc<Node>, job: &'a Job, copy: &'a Volume) -> Result<Self, NodeError> {
         let (pool, progress) = (node.pools.pool_of(copy.id)?, copy.state().progress().ok_or(NodeError::Interrupted)?);
         let image = pool.views().open(copy.id, true).map_err(|error| NodeError::unmade(copy, error.into()))?;
-        Ok(Self { node, job, pool, copy, progress, image, buffer: Buffer::default(), verifies: false })
+        let booking =
+            |booked| Ok::<_, SysError>(Booking { booked, taken: pool.views().data_size(copy, None)?, next_chunk: 0 });
+        let booking = copy.booked_size.map(booking).transpose()?;
+        Ok(Self { node, job, pool, copy, progress, image, buffer: Buffer::default(), booking, verifies: false })
+    }
+
+    fn book(&mut self, range: Range<u64>) -> Result<(), NodeError> {
+        let Some(Booking { booked, taken, next_chunk }) = &mut self.booking else { return Ok(()) };
+        let (first, end) = (range.start / CHUNK, range.end.div_ceil(CHUNK));
+        let is_continued = first + 1 == std::mem::replace(next_chunk, end);
+        *taken = taken.plus(Bytes((end - first - u64::from(is_continued)) * CHUNK)).min(self.copy.size);
+        if taken > booked {
+            *booked = taken.plus(BOOKING_STEP).min(self.copy.size);
+            self.pool.raise_booking(self.copy, *booked)?;
+        }
+        Ok(())
     }
 
     pub fn rest(&self) -> Range<u64> {
@@ -39,20 +67,21 @@ impl<'a> VolumeTarget<'a> {
         NodeError::unmade(self.copy, error.into())
     }
 
-    /// Makes it whole. `cut` is the time of its content, if that was not known before.
-    pub fn commit(self, cut: Option<u64>) -> Result<(), NodeError> {
+    /// Makes it whole. `cut` is given if it was not known before.
+    pub fn commit(self, cut: Option<Moment>) -> Result<(), NodeError> {
         if !self.copy.is_snapshot() {
             filesystem::renew_uuid(self.copy, &self.image.path)
                 .map_err(|error| NodeError::CannotCopy(error.to_string()))?;
         }
         self.image.flush().map_err(|error| self.failed(error))?;
+        let held = self.booking.map(|_| self.pool.views().data_size(self.copy, None)).transpose()?;
         // Closed first, so that whoever finds it whole finds it unused.
         drop(self.image);
         let lock = self.job.lock(self.node, self.copy.id)?;
         let mut copy = lock.stored(self.copy.id)?;
         copy.change(|copy| {
             cut.into_iter().for_each(|time| copy.note_cut(time));
-            copy.status = copy.status.copied();
+            (copy.status, copy.booked_size) = (copy.status.copied(), held);
         })?;
         self.pool.measure(&copy.record());
         Ok(())
@@ -61,12 +90,16 @@ impl<'a> VolumeTarget<'a> {
 
 impl Target for VolumeTarget<'_> {
     fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<(), NodeError> {
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        self.book(offset..offset + bytes.len() as u64)?;
         let Self { image, buffer, verifies, .. } = self;
         let mut write = || {
             image.write(offset, bytes, buffer)?;
             Ok(!*verifies || image.read(offset..offset + bytes.len() as u64, buffer)? == bytes)
         };
-        match bytes.is_empty() || write().map_err(|error| self.failed(error))? {
+        match write().map_err(|error| self.failed(error))? {
             true => Ok(()),
             false => Err(NodeError::unsaved(&self.copy.pool, "the disk does not return what was written to it")),
         }

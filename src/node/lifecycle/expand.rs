@@ -32,7 +32,7 @@ impl LockedVolume<'_> {
                 why: why.to_string(),
             };
             let hold = pool.book_change(self, &grown)?.map_err(|why| no_room(&why))?;
-            if !pool.views().dependent_views(self.id).is_empty() {
+            if !pool.views().grows_under_views() && !pool.views().dependent_views(self.id).is_empty() {
                 self.cancel_copies("its source was expanded")?;
             }
             self.provide(&grown)?.map_err(|error| match error {

@@ -8,7 +8,7 @@ use std::{
 
 use super::{PoolReport, Summary, inspect::usage_of};
 use crate::{
-    linux::MountTable,
+    linux::{DeviceTable, MountTable},
     node::{Node, OpenPool, access::Attachments, pools::LONGEST_SILENCE},
     volume::{AccessType, Bytes, IdType, Reason, Volume, VolumeId},
 };
@@ -23,6 +23,8 @@ pub struct Look {
     volume: Option<VolumeId>,
     thread: JoinHandle<()>,
 }
+
+type Tables = (Arc<MountTable>, Arc<DeviceTable>);
 
 pub type Overdue = parking_lot::Mutex<Vec<Look>>;
 
@@ -98,11 +100,11 @@ impl Node {
         let opened = slot.open();
         tell(Finding::Pool(PoolReport::new(slot, opened.as_deref())));
         if with_volumes && let Ok(pool) = &opened {
-            let table = MountTable::read().ok().map(Arc::new);
+            let tables = MountTable::read().ok().map(Arc::new).zip(DeviceTable::read().ok());
             for (id, _) in pool.entries() {
                 tell(Finding::NextIs(id));
                 let is_stuck = stuck.contains(&id);
-                let reading = if is_stuck { Some(self.silent(pool, id)) } else { self.read(pool, id, table.clone()) };
+                let reading = if is_stuck { Some(self.silent(pool, id)) } else { self.read(pool, id, tables.as_ref()) };
                 reading.into_iter().map(Finding::Volume).for_each(&tell);
             }
         }
@@ -123,10 +125,12 @@ impl Node {
         Reading { summary, allocated: Bytes(0), used: None }
     }
 
-    fn read(&self, pool: &OpenPool, id: VolumeId, table: Option<Arc<MountTable>>) -> Option<Reading> {
+    fn read(&self, pool: &OpenPool, id: VolumeId, tables: Option<&Tables>) -> Option<Reading> {
         let (mut summary, mut used) = (self.summarise(pool, id, pool.entry(id)?), None);
-        let table = table.filter(|_| id.id_type() == IdType::Volume && !self.uses.of(id).is_empty());
-        if let Some(attachments) = table.and_then(|table| Attachments::survey_in(self, id, table).ok()) {
+        let tables = tables.filter(|_| id.id_type() == IdType::Volume && !self.uses.of(id).is_empty());
+        if let Some(attachments) =
+            tables.and_then(|(mounts, all)| Attachments::survey_in(self, id, mounts.clone(), all).ok())
+        {
             self.add_problems_in_use(&mut summary, &attachments);
             let is_filesystem = summary.record.as_ref().is_some_and(|volume| volume.kind != AccessType::Block);
             let usage =

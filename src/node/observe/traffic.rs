@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
-    linux::{self, Counters, SysError, mapper},
+    linux::{self, Counters, SysError},
     node::Node,
     volume::{IdType, Volume},
 };
@@ -18,9 +18,8 @@ impl Node {
     pub fn traffic(&self) -> Result<Vec<Traffic>, SysError> {
         let pools: Vec<_> = self.pools.last_opened().collect();
         let of_device = |name: &String| {
-            // A read-only device lies on the logical volume, which counts its reads too.
             let id =
-                linux::volume_on(name).filter(|id| id.id_type() == IdType::Volume && !mapper::is_read_only(name))?;
+                linux::volume_on(name).filter(|id| id.id_type() == IdType::Volume && linux::counts_traffic(name))?;
             pools.iter().find_map(|pool| pool.records(id..=id).pop()).zip(linux::counters(name).ok())
         };
         let mut all = BTreeMap::new();

@@ -2,6 +2,8 @@
 
 use std::{ops::Deref, sync::Arc};
 
+use parking_lot::Mutex;
+
 use super::{Entry, OpenPool};
 use crate::{
     linux::Device,
@@ -14,7 +16,8 @@ use crate::{
 pub struct NameLock {
     pub node: Arc<Node>,
     name: Digest,
-    _guard: Guard,
+    /// Empty only in `LockedVolume::unlocked`.
+    guard: Mutex<Option<Guard>>,
 }
 
 /// A record that nobody else can change.
@@ -32,12 +35,16 @@ impl Drop for NameLock {
 
 impl NameLock {
     pub async fn acquire(node: &Arc<Node>, name: Digest) -> Result<Self, NodeError> {
-        Ok(Self { node: node.clone(), name, _guard: node.locks.acquire(name).await.ok_or(NodeError::Busy)? })
+        Ok(Self {
+            node: node.clone(),
+            name,
+            guard: Some(node.locks.acquire(name).await.ok_or(NodeError::Busy)?).into(),
+        })
     }
 
     /// For a job, which has no caller to give up.
     pub async fn acquire_whenever(node: &Arc<Node>, name: Digest) -> Self {
-        Self { node: node.clone(), name, _guard: node.locks.acquire_whenever(name).await }
+        Self { node: node.clone(), name, guard: Some(node.locks.acquire_whenever(name).await).into() }
     }
 
     /// The lock of `id` too. A group's comes before its members', and a copy's before its source's.
@@ -112,6 +119,21 @@ impl<'a> LockedVolume<'a> {
 
     pub fn record(&self) -> Arc<Volume> {
         self.record.clone()
+    }
+
+    /// Lets go of the locks for `work`. The volumes ascend, and come back as they are then.
+    pub fn unlocked<T>(
+        volumes: Vec<Self>,
+        work: impl FnOnce() -> Result<T, NodeError>,
+    ) -> Result<(Vec<Self>, T), NodeError> {
+        let locks: Vec<_> = volumes.into_iter().map(|volume| (volume.lock, volume.id)).collect();
+        locks.iter().for_each(|(lock, _)| *lock.guard.lock() = None);
+        let outcome = work()?;
+        let relock = |(lock, id): (&'a NameLock, _)| {
+            *lock.guard.lock() = lock.then(id)?.guard.lock().take();
+            lock.ready(id)
+        };
+        Ok((locks.into_iter().map(relock).collect::<Result<_, _>>()?, outcome))
     }
 
     /// Any change withdraws an offer, since the other node has a copy of the record too.

@@ -110,7 +110,7 @@ impl OpenPool {
     fn enter(&self, id: VolumeId, entry: &Entry) {
         let footprint = self.store.footprint(id).unwrap_or_default();
         let (size, provisioning) = match entry {
-            Entry::Sound(volume) => (volume.size, volume.settings.provisioning),
+            Entry::Sound(volume) => (volume.booking(), volume.settings.provisioning),
             Entry::Damaged(_) => (footprint.length, Provisioning::Thick),
         };
         self.ledger.enter(id, size, provisioning, footprint.allocated.min(size));
@@ -167,11 +167,18 @@ impl OpenPool {
     /// Books the room that `volume` needs beyond the `held` bytes it has.
     fn book(&self, volume: &Volume, held: Bytes) -> Result<Result<Hold<'_>, NoRoom>, NodeError> {
         self.expect_no_fault()?;
-        Ok(self.ledger.book(self.disks(), volume.id, volume.size, volume.settings.provisioning, held)?)
+        Ok(self.ledger.book(self.disks(), volume.id, volume.booking(), volume.settings.provisioning, held)?)
     }
 
     pub fn book_new(&self, volume: &Volume) -> Result<Hold<'_>, NodeError> {
         self.book(volume, Bytes(0))?.map_err(|why| NodeError::no_room(volume, why))
+    }
+
+    /// For a thin snapshot that holds more than was foreseen.
+    pub fn raise_booking(&self, snapshot: &Volume, size: Bytes) -> Result<(), NodeError> {
+        let raised = Volume { booked_size: Some(size), ..snapshot.clone() };
+        let held = self.footprint(snapshot.id).allocated.min(size);
+        self.book(&raised, held)?.map(Hold::keep).map_err(|why| NodeError::no_room(&raised, why))
     }
 
     /// As `book`, for a change that is infeasible without the room. A passing shortage is not that.

@@ -1,11 +1,11 @@
-//! A volume's loop devices.
+//! A volume's loop devices, and the linear mapping over the writable one.
 
 use std::{fs, os::unix::fs::MetadataExt};
 
 use super::{DATA, DirPool};
 use crate::{
-    linux::{Device, Doing, SysError, filesystem::UndoFiles},
-    pool::Devices,
+    linux::{Device, DeviceTable, Doing, SysError, filesystem::UndoFiles, linear, mapper},
+    pool::{Devices, Views},
     volume::{Provisioning, SectorSize, Volume, VolumeId},
 };
 
@@ -15,28 +15,47 @@ impl Devices for DirPool {
     }
 
     fn is_open(&self, _: VolumeId, device: &Device) -> Result<Option<bool>, SysError> {
-        Ok(device.is_claimed()?.then_some(true))
+        match device.below {
+            Some(_) => mapper::stays_open(device, || 0).map(Some),
+            None => Ok(device.is_claimed()?.then_some(true)),
+        }
     }
 
     fn attach(&self, volume: &Volume, read_only: bool) -> Result<Device, SysError> {
         let discards = read_only || volume.settings.provisioning == Provisioning::Thin;
         let sector = volume.needs.sector_size.unwrap_or(SectorSize::OF_LOOPS);
-        self.host.stock.attach(&self.file(volume.id, DATA), &volume.id.to_string(), read_only, discards, sector)
+        let label = volume.id.to_string();
+        let device = self.host.stock.attach(&self.file(volume.id, DATA), &label, read_only, discards, sector)?;
+        if read_only || !self.wants_linear_mapping() {
+            return Ok(device);
+        }
+        let mapped = linear::add(&label, &device);
+        Ok(mapped
+            .inspect_err(|error| tracing::warn!(%error, "its snapshots will pause it for longer"))
+            .unwrap_or(device))
     }
 
     fn adjust(&self, device: &Device, volume: &Volume) -> Result<(), SysError> {
-        if device.size()? < volume.size {
-            device.reread_size()?;
+        let base = device.below.as_deref().unwrap_or(device);
+        if base.size()? < volume.size {
+            base.reread_size()?;
         }
         match volume.settings.provisioning {
-            _ if device.read_only => {}
-            Provisioning::Thick => device.forbid_discard()?,
-            Provisioning::Thin => device.try_allow_discard(),
+            _ if base.read_only => {}
+            Provisioning::Thick => base.forbid_discard()?,
+            Provisioning::Thin => base.try_allow_discard(),
+        }
+        if device.below.is_some() && (device.size()?, device.discards()?) != (base.size()?, base.discards()?) {
+            let _turn = self.origins.tables.lock();
+            linear::reload(device, !self.dependent_views(volume.id).is_empty())?;
         }
         Ok(())
     }
 
-    fn detach(&self, _: VolumeId, device: &Device) -> Result<bool, SysError> {
+    fn detach(&self, id: VolumeId, device: &Device) -> Result<bool, SysError> {
+        if device.below.is_some() && !self.dependent_views(id).is_empty() {
+            return Ok(false);
+        }
         self.host.stock.detach(device)
     }
 
@@ -46,7 +65,7 @@ impl Devices for DirPool {
         Ok((meta.mtime() << 30 | meta.mtime_nsec()).cast_unsigned())
     }
 
-    fn list(&self, id: VolumeId) -> Result<Vec<Device>, SysError> {
-        Device::loops(&id.to_string(), Some(&self.file(id, DATA)))
+    fn list_in(&self, id: VolumeId, table: &DeviceTable) -> Result<Vec<Device>, SysError> {
+        Device::loops(table, &id.to_string(), Some(&self.file(id, DATA)))
     }
 }

@@ -5,6 +5,8 @@
 
 mod claim;
 mod devices;
+mod origin;
+mod reflink;
 mod sharing;
 mod spare;
 mod views;
@@ -19,6 +21,7 @@ use std::{
 
 use claim::Claim;
 use nix::{errno::Errno, sys::statvfs::statvfs};
+use origin::Origins;
 pub use sharing::Debts;
 use sharing::Sharing;
 use spare::SpareRecord;
@@ -28,12 +31,13 @@ use super::{
     Space, record,
 };
 use crate::{
-    linux::{Device, Doing, SysError, durable, extents, image::Image},
+    linux::{Device, DeviceTable, Doing, SysError, durable, extents, image::Image},
     volume::{Bytes, Location, Owner, PoolTag, SectorSize, Volume, VolumeId},
 };
 
 const VOLUMES: &str = "volumes";
 const SCRATCH: &str = "scratch";
+const VIEWS: &str = "views";
 const MOVED: &str = "moved";
 const DATA: &str = "data.img";
 const RECORD: &str = "record.json";
@@ -45,6 +49,7 @@ pub struct DirPool {
     claim: Claim,
     host: Arc<Host>,
     sharing: Arc<Sharing>,
+    origins: Origins,
     spare: SpareRecord,
     thick_may_share: bool,
     is_on_btrfs: bool,
@@ -57,6 +62,7 @@ impl DirPool {
             claim: Claim::take(root, spec, host)?,
             host: host.clone(),
             sharing: host.debts.open(root)?,
+            origins: Origins::default(),
             spare: SpareRecord::prepare(root),
             thick_may_share: spec.thick_may_share(),
             is_on_btrfs: extents::is_on_btrfs(&File::open(root).at("open", root)?).at("inspect", root)?,
@@ -64,13 +70,15 @@ impl DirPool {
         durable::create_dir(&root.join(SCRATCH))?;
         for id in ids_in(&root.join(SCRATCH))? {
             // A create may have been trying its filesystem, and the device would hold the space.
-            let devices = Device::loops(&id.to_string(), Some(&pool.dir(SCRATCH, id).join(DATA)))?;
+            let devices =
+                Device::loops(&*DeviceTable::read()?, &id.to_string(), Some(&pool.dir(SCRATCH, id).join(DATA)))?;
             devices.iter().filter(|device| device.ours).try_for_each(|device| host.stock.detach(device).map(drop))?;
             pool.discard_scratch(id);
         }
         if pool.is_on_btrfs {
             pool.ids()?.into_iter().for_each(|id| spare::make_fit(&pool.file(id, RECORD)));
         }
+        pool.find_views()?;
         pool.find_sharers()?;
         host.stock.prepare_spares();
         Ok(pool)
@@ -253,15 +261,15 @@ impl Disks for DirPool {
             thin_reserve: Bytes(0),
             thin_is_full: available <= headroom,
             missing_disks: 0,
-            shared_is_exposed: available < debt,
-            passing_shortage: self.sharing.is_stale().then_some(COPY_UNDER_WAY),
+            shared_is_exposed: available < debt && self.host.debts.are_measured(&self.sharing),
+            passing_shortage: (self.sharing.is_stale() || !self.origins.sources.lock().is_empty())
+                .then_some(COPY_UNDER_WAY),
         })
     }
 
     fn remeasure(&self, thoroughly: bool) {
-        if let Err(error) = self.sharing.measure(thoroughly, |id| self.file(id, DATA)) {
-            tracing::warn!(%error, "the pool may have more room than it reports");
-        }
+        let volumes = self.root.join(VOLUMES);
+        self.sharing.measure(thoroughly, move |id| volumes.join(id.to_string()).join(DATA));
     }
 
     fn footprint(&self, id: VolumeId) -> Result<Footprint, SysError> {
@@ -295,7 +303,7 @@ impl Records for DirPool {
 
     fn rename(&self, from: VolumeId, to: VolumeId) -> Result<(), SysError> {
         let (old, new, _unseen) = (self.dir(VOLUMES, from), self.dir(VOLUMES, to), self.sharing.begin());
-        self.sharing.add(self.sharing.includes(from).then_some(to), Bytes(0));
+        self.sharing.rename(from, to, self.footprint(from).unwrap_or_default().allocated);
         fs::rename(&old, &new).at("move", &old)?;
         durable::sync_parent(&new).inspect_err(|_| drop(fs::rename(&new, &old)))
     }

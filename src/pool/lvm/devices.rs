@@ -4,7 +4,7 @@ use std::io;
 
 use super::LvmPool;
 use crate::{
-    linux::{Device, Doing, SysError, filesystem::UndoFiles, mapper},
+    linux::{Device, DeviceTable, Doing, SysError, filesystem::UndoFiles, mapper},
     pool::{Devices, Views},
     volume::{Volume, VolumeId},
 };
@@ -28,8 +28,7 @@ impl Devices for LvmPool {
     fn attach(&self, volume: &Volume, read_only: bool) -> Result<Device, SysError> {
         let name = volume.id.to_string();
         self.whole(volume.id)?;
-        self.group.blind_turn().set_active(&name, true)?;
-        let base = self.group.active_device(&name)?;
+        let base = self.group.blind_turn().activate(&name)?;
         if !read_only {
             return Ok(base);
         }
@@ -67,7 +66,7 @@ impl Devices for LvmPool {
         self.list(id)?.iter().filter(|device| !device.read_only).map(Device::changes).sum()
     }
 
-    fn list(&self, id: VolumeId) -> Result<Vec<Device>, SysError> {
-        mapper::find(Some(&self.group.spec.name), &id.to_string())
+    fn list_in(&self, id: VolumeId, table: &DeviceTable) -> Result<Vec<Device>, SysError> {
+        mapper::find_in(table, Some(&self.group.spec.name), &id.to_string())
     }
 }

@@ -1,16 +1,13 @@
 //! LVM's own snapshots: thin ones to keep, and either kind as a view.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc, time::Instant};
 
 use super::{LvmPool, tags};
 use crate::{
     linux::{BlockMap, Device, SysError, filesystem, image::Image, thin_map},
-    pool::{Cut, Hold, Ledger, PoolError, Prepare, Views},
+    pool::{Cut, Hold, Ledger, PoolError, Prepare, Steps, Views, least_overwrite_room},
     volume::{AccessType, Bytes, Filesystem, Provisioning, Version, Volume, VolumeId},
 };
-
-/// The room for what a thick volume overwrites during a copy is this, and a fifth of its size.
-const LEAST_OVERWRITE_ROOM: Bytes = Bytes::mebi(64);
 
 /// How the names of views start.
 pub const PREFIX: &str = "berth_still_";
@@ -38,7 +35,7 @@ struct Snapshot<'a> {
 impl LvmPool {
     fn overwrite_extents(&self, source: &Volume, ledger: &Ledger) -> Result<u64, SysError> {
         let (spare, state) = (ledger.spare(self)?, self.group.state.lock());
-        let wanted = Bytes(source.size.0 / 5).plus(LEAST_OVERWRITE_ROOM);
+        let wanted = least_overwrite_room(source);
         Ok(state.layout.extents(wanted.min(state.layout.free()).min(spare.round_down(state.layout.extent))))
     }
 
@@ -57,22 +54,13 @@ impl LvmPool {
 
     /// `image` has the data of `volume`, at rest. Where its map cannot be had, all of it is read.
     fn mapped(&self, image: Image, device: &Device, is_thin: bool, volume: &Volume) -> Image {
-        let map = match volume.kind {
-            _ if is_thin => {
-                let _turn = self.mapping.lock();
-                thin_map::read(device).map(Some)
-            }
-            // A damaged filesystem may take blocks for free that hold data.
-            AccessType::Mount(kind) if volume.filesystem.damage.is_none() => {
-                let size = || device.size().map(|size| size.min(volume.size));
-                image.drop_cache().and_then(|()| filesystem::used_blocks(kind, &image.path, size()?))
-            }
-            _ => Ok(None),
+        let map = if is_thin {
+            let _turn = self.mapping.lock();
+            thin_map::read(device).inspect_err(|error| tracing::warn!(%error, "the whole volume is read")).ok()
+        } else {
+            filesystem::used_at_rest(&image, volume)
         };
-        Image {
-            map: map.inspect_err(|error| tracing::warn!(%error, "the whole volume is read")).unwrap_or_default(),
-            ..image
-        }
+        Image { map, ..image }
     }
 }
 
@@ -91,11 +79,19 @@ impl Views for LvmPool {
     }
 
     fn differences(&self, base: &Volume, target: &Volume) -> Result<Option<BlockMap>, SysError> {
-        if !is_thin(base) || !is_thin(target) {
+        // One that was copied has digests, and shares nothing.
+        if !is_thin(base) || !is_thin(target) || self.digest_file(target.id).exists() {
             return Ok(None);
         }
         let (base, target, _turn) = (self.activate(base.id)?, self.activate(target.id)?, self.mapping.lock());
         thin_map::differences(&base, &target).map(Some)
+    }
+
+    fn data_size(&self, volume: &Volume, in_use: Option<Bytes>) -> Result<Bytes, SysError> {
+        match in_use.filter(|_| !is_thin(volume)) {
+            Some(in_use) => Ok(in_use),
+            None => self.open_at_rest(volume)?.data_size(),
+        }
     }
 
     /// Device-mapper does not find a btrfs.
@@ -144,6 +140,10 @@ impl Views for LvmPool {
     }
 
     /// LVM grows no active origin of a thick snapshot.
+    fn grows_under_views(&self) -> bool {
+        false
+    }
+
     fn dependent_views(&self, source: VolumeId) -> Vec<Version> {
         let (state, origin) = (self.group.state.lock(), source.to_string());
         let thick = state.layout.volumes.iter().filter(|(_, view)| view.origin == origin && view.pool.is_empty());
@@ -156,7 +156,7 @@ impl Cut for Snapshot<'_> {
         parse(&self.name).is_none()
     }
 
-    fn cut(&self) -> Result<(), PoolError> {
+    fn cut(&self, _: Option<Instant>) -> Result<Steps, PoolError> {
         let Self { pool, ledger, source, name } = self;
         let mut turn = pool.group.turn()?;
         let flags = match is_thin(source) {
@@ -169,7 +169,7 @@ impl Cut for Snapshot<'_> {
         let origin = pool.group.path_of(&source.id.to_string());
         let taken = turn.change(&format!("lvcreate --snapshot {flags} --addtag {} -n {name} {origin}", tags::SCRATCH));
         // An LVM that was killed at its deadline leaves the volume suspended.
-        Ok(taken.inspect_err(|_| drop(turn.reload_devices(false)))?)
+        Ok(taken.map(|()| Steps::One).inspect_err(|_| drop(turn.reload_devices(false)))?)
     }
 
     fn create(self: Box<Self>, copy: &mut Volume, _: &Hold, prepare: Option<Prepare>) -> Result<(), PoolError> {

@@ -82,9 +82,10 @@ impl Controller for Local {
 
     async fn create_snapshot(&self, call: Request<csi::CreateSnapshotRequest>) -> Reply<csi::CreateSnapshotResponse> {
         let work = async {
-            let (name, source) = request::snapshot(call.get_ref())?;
+            let (name, source, parameters) = request::snapshot(call.get_ref())?;
             let cluster = call.get_ref().parameters.get(CLUSTER_KEY).cloned();
-            let taken = self.node.create_snapshot(name, source, |snapshot| snapshot.cluster = cluster).await?;
+            let taken =
+                self.node.create_snapshot(name, source, parameters, |snapshot| snapshot.cluster = cluster).await?;
             Ok(csi::CreateSnapshotResponse { snapshot: Some(reply::snapshot(reply::record(&taken))) })
         };
         self.calls.change("CreateSnapshot", &call.get_ref().name, work).await

@@ -17,7 +17,7 @@ use crate::{
         request::{self, RequestError},
         status::Refusal,
     },
-    volume::{IdType, VolumeId, VolumeName, check_snapshot_parameters},
+    volume::{IdType, SnapshotParameters, VolumeId, VolumeName},
 };
 
 /// All are frozen for as long as it takes to cut all.
@@ -34,19 +34,21 @@ pub enum GroupError {
 }
 
 /// The name, and the sources in ascending order.
-fn parse_create(asked: &csi::CreateVolumeGroupSnapshotRequest) -> Result<(VolumeName, Vec<VolumeId>), Refusal> {
+fn parse_create(
+    asked: &csi::CreateVolumeGroupSnapshotRequest,
+) -> Result<(VolumeName, Vec<VolumeId>, SnapshotParameters), Refusal> {
     let name = asked.name.parse().map_err(RequestError::Name)?;
-    match asked.source_volume_ids.len() {
+    let parameters = match asked.source_volume_ids.len() {
         0 => return Err(RequestError::Missing("source_volume_ids").into()),
         count if count > MOST_MEMBERS => return Err(GroupError::TooLarge(count).into()),
-        _ => check_snapshot_parameters(&asked.parameters).map_err(RequestError::Parameter)?,
-    }
+        _ => SnapshotParameters::parse(&asked.parameters).map_err(RequestError::Parameter)?,
+    };
     let mut sources = asked.source_volume_ids.iter().map(|id| request::id(id)).collect::<Result<Vec<_>, _>>()?;
     sources.sort();
     sources.dedup();
     match sources.array_windows().find(|[one, other]| one.name_digest() == other.name_digest()) {
         Some([one, other]) => Err(GroupError::Namesakes(*one, *other).into()),
-        None => Ok((name, sources)),
+        None => Ok((name, sources, parameters)),
     }
 }
 
@@ -97,9 +99,9 @@ impl GroupController for Local {
         call: Request<csi::CreateVolumeGroupSnapshotRequest>,
     ) -> Reply<csi::CreateVolumeGroupSnapshotResponse> {
         let work = async {
-            let (name, sources) = parse_create(call.get_ref())?;
+            let (name, sources, parameters) = parse_create(call.get_ref())?;
             Ok(csi::CreateVolumeGroupSnapshotResponse {
-                group_snapshot: describe(self.node.create_group(name, sources).await?),
+                group_snapshot: describe(self.node.create_group(name, sources, parameters).await?),
             })
         };
         self.calls.change("CreateVolumeGroupSnapshot", &call.get_ref().name, work).await
@@ -147,7 +149,7 @@ impl GroupController for Routed {
     ) -> Reply<csi::CreateVolumeGroupSnapshotResponse> {
         let asked = call.get_ref();
         let work = async {
-            let (name, sources) = parse_create(asked)?;
+            let (name, sources, _) = parse_create(asked)?;
             // Whoever has the name judges whether the sources are the same.
             let taken = self.cluster.directory().group_named(&name);
             let mut links = std::collections::BTreeMap::new();

@@ -120,7 +120,7 @@ impl Controller for Routed {
         let mut asked = call.into_inner();
         self.stamp(&mut asked.parameters);
         let work = async {
-            let (name, source) = request::snapshot(&asked)?;
+            let (name, source, _) = request::snapshot(&asked)?;
             // Whoever has the name judges whether the source is the same.
             let taken = self.cluster.directory().named(IdType::Snapshot, &name);
             let link = self.locate(taken.or(source).ok_or(RouteError::NotFound(IdType::Volume))?).await?;
