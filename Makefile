@@ -9,7 +9,7 @@ BUILT = cargo $(1) --locked --no-run --message-format json-render-diagnostics | 
 
 export PATH := $(PATH):$(abspath $(TARGET))/helm/bin:$(abspath $(TARGET))/api-server/bin
 
-.PHONY: run install test soak test-guest test-released sanity e2e e2e-failover e2e-lvm conformance e2e-nomad bench lint manifests tools test-tools lvm-tools guest-tools api-server
+.PHONY: run install test soak test-guest released test-released sanity e2e e2e-failover e2e-lvm conformance e2e-nomad bench lint manifests tools test-tools lvm-tools guest-tools api-server
 
 run: install
 	$(AS_ROOT) $(PREFIX)/bin/berth serve
@@ -34,11 +34,14 @@ test-guest: guest-tools
 	  "$$($(call BUILT,test --test driver,driver))" "$$($(call BUILT,test --test guest,guest))"
 
 # The first release is built from the history, which must be there.
-test-released: test-tools
+released:
 	mkdir -p $(TARGET)/released
 	git archive b4005df | tar -x -C $(TARGET)/released
 	cargo build --locked --manifest-path $(TARGET)/released/Cargo.toml --target-dir $(TARGET)/released/target
-	BERTH_RELEASED=$(abspath $(TARGET))/released/target/debug/berth cargo $(CARGO_AS_ROOT) test --locked --test released
+
+test-released bench: export BERTH_RELEASED := $(abspath $(TARGET))/released/target/debug/berth
+test-released: test-tools released
+	cargo $(CARGO_AS_ROOT) test --locked --test released
 
 sanity: test-tools
 	cargo build --locked --tests
@@ -68,13 +71,16 @@ e2e-nomad: test-tools
 	$(AS_ROOT) tests/e2e/nomad.sh $(TARGET)/debug/berth
 
 # With DISK=/dev/NAME, a blank disk that it may overwrite, the lvm figures are real and not emulated.
-bench: guest-tools api-server
-	$(INSTALL_PACKAGES) socat:socat
-	cargo $(CARGO_AS_ROOT) bench --locked --bench compare --bench scale --bench copies --bench changes --bench admission
+bench: guest-tools api-server released
+	$(INSTALL_PACKAGES) socat:socat pg_ctlcluster:postgresql
+	cargo $(CARGO_AS_ROOT) bench --locked --bench compare --bench scale --bench copies --bench changes --bench database --bench admission
 ifdef DISK
-	DISK=$(DISK) cargo $(CARGO_AS_ROOT) bench --locked --bench lvm
+	DISK=$(DISK) cargo $(CARGO_AS_ROOT) bench --locked --bench lvm --bench mapping --bench topolvm
 else
-	DISKS=4G TIMEOUT=5400 tests/guest/boot.sh "busybox ip link set lo up; DISK=/dev/disk0 TMPDIR=/run $$($(call BUILT,bench --bench lvm,lvm))"
+	DISKS="4G 24G" TIMEOUT=7200 tests/guest/boot.sh "set -e; busybox ip link set lo up; export PATH='$$PATH'; \
+	  DISK=/dev/disk0 TMPDIR=/run $$($(call BUILT,bench --bench lvm,lvm)); \
+	  mkfs.ext4 -q /dev/disk1; mount --mkdir /dev/disk1 /run/scratch; export TMPDIR=/run/scratch; \
+	  $$($(call BUILT,bench --bench mapping,mapping)); $$($(call BUILT,bench --bench topolvm,topolvm))"
 endif
 
 lint:

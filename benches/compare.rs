@@ -189,10 +189,13 @@ fn main() {
     let berth = Server::serve(&sandbox, &["--pool", "default=dir:pool", "--workload-cgroup", &cgroup.name]);
     let filesystem = run("findmnt", &["-n", "-o", "FSTYPE", "-T", text(&sandbox.path("pool"))]);
     println!("Linux {}, {} cores, pool on {filesystem}", run("uname", &["-r"]), run("nproc", &[]));
-    beside_a_peer(&berth);
-    beside_the_tools(&berth);
-    data_path(&berth, &cgroup);
-    first_writes(&berth, &cgroup);
-    limits(&berth, &cgroup);
+    let parts: [(_, &dyn Fn()); 5] = [
+        ("peer", &|| beside_a_peer(&berth)),
+        ("tools", &|| beside_the_tools(&berth)),
+        ("io", &|| data_path(&berth, &cgroup)),
+        ("zeros", &|| first_writes(&berth, &cgroup)),
+        ("limits", &|| limits(&berth, &cgroup)),
+    ];
+    run_parts(&parts);
     println!("\npeak resident memory of the driver: {:.1} MiB", berth.memory("VmHWM"));
 }

@@ -8,12 +8,8 @@ mod measure;
 
 use std::{
     fs::{self, File},
-    os::unix::fs::FileExt,
     process::{Command, Stdio},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::Arc,
     thread,
     time::{Duration, Instant},
 };
@@ -24,27 +20,6 @@ use support::*;
 const ROUNDS: usize = 5;
 const DATA: i64 = GI;
 
-/// The longest that one flushed 4k write takes during `work`, with a write every 2 ms.
-fn longest_write(file: &File, work: impl FnOnce()) -> f64 {
-    let stop = AtomicBool::new(false);
-    thread::scope(|scope| {
-        let writer = scope.spawn(|| {
-            let mut longest = 0.0f64;
-            while !stop.load(Ordering::Relaxed) {
-                let start = Instant::now();
-                file.write_all_at(&[1; 4096], 0).and_then(|()| file.sync_data()).unwrap();
-                longest = longest.max(milliseconds(start));
-                thread::sleep(Duration::from_millis(2));
-            }
-            longest
-        });
-        thread::sleep(Duration::from_millis(100));
-        work();
-        stop.store(true, Ordering::Relaxed);
-        writer.join().unwrap()
-    })
-}
-
 fn pause() {
     println!("\nlongest write in ms, median of {ROUNDS}                 with a snapshot   without");
     for (pool, size, data) in [("xfs", 10, 8), ("btrfs", 10, 8), ("ext4", 10, 1)] {
@@ -52,13 +27,7 @@ fn pause() {
         let at = berth.provide(&Spec::new("db", "ext4", size * GI));
         write_random(&at.target.join("data"), data * GI);
         let file = File::create(at.target.join("log")).unwrap();
-        let round = |_| {
-            let mut id = String::new();
-            let with = longest_write(&file, || id = berth.snapshot("moment", &at.id).unwrap().snapshot_id);
-            berth.delete_snapshot(&id).unwrap();
-            run("sync", &["-f", text(&berth.path("pool"))]);
-            (with, longest_write(&file, || ()))
-        };
+        let round = |_| (snapshot_pause(&berth, &at, &file), longest_write(&file, || ()));
         let (with, without): (Vec<_>, Vec<_>) = (0..ROUNDS).map(round).unzip();
         let name = format!("{size} GiB holding {data} GiB, pool on {pool}");
         println!("  {name:48}{:14.1}{:10.1}", median(with), median(without));
@@ -178,12 +147,6 @@ fn transfer() {
     );
 }
 
-/// Arguments choose among the parts.
 fn main() {
-    let chosen: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    let parts: [(&str, fn()); 3] = [("memory", transfer_in_memory), ("transfer", transfer), ("pause", pause)];
-    parts
-        .iter()
-        .filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|word| word == name))
-        .for_each(|(_, part)| part());
+    run_parts(&[("memory", &transfer_in_memory), ("transfer", &transfer), ("pause", &pause)]);
 }

@@ -10,6 +10,7 @@ mod measure;
 use std::{fs, path::Path, sync::Arc, time::Instant};
 
 use measure::*;
+use nix::sys::signal::Signal;
 use support::*;
 
 const VOLUMES: usize = 100;
@@ -38,6 +39,35 @@ fn data_path(berth: &Server, cgroup: &Cgroup, disk: &Path) {
         .map(|(flag, count)| format!("--{flag}={}", count.parse::<u64>().unwrap() * 512));
     cgroup.fio(&cgroup.path, &at.target, &["--rw=write", "--bs=1M", "--end_fsync=1"]);
     compare_io(cgroup, &at.target, "disk", disk, &[&offset, &size]);
+
+    // Named as a logical volume of the group, so that it goes with the sandbox.
+    let bare = format!("{}-bare", berth.sandbox.group().replace('-', "--"));
+    run("env", &["DM_DISABLE_UDEV=1", "dmsetup", "create", &bare, "--table", &table]);
+    compare_io(cgroup, &at.target, "dm", &Path::new("/dev/mapper").join(bare), &[]);
+    count_requests(berth, cgroup, &at.target, disk);
+}
+
+/// What reaches the disk for each request to the volume.
+fn count_requests(berth: &Server, cgroup: &Cgroup, volume: &Path, disk: &Path) {
+    let counters = || {
+        let all = fs::read_to_string(Path::new("/sys/block").join(disk.file_name().unwrap()).join("stat")).unwrap();
+        let all: Vec<u64> = all.split_whitespace().map(|count| count.parse().unwrap()).collect();
+        // Completed and merged, and then sectors, of reads and of writes.
+        [all[0] + all[1] + all[4] + all[5], all[2] + all[6]]
+    };
+    println!(
+        "\nthe disk's counters            requests sent   requests at the disk   sectors sent   sectors at the disk"
+    );
+    // It probes the disk now and then.
+    berth.signal(Signal::SIGSTOP);
+    for (pattern, kibibytes) in [("randread", 4), ("randwrite", 4), ("randread", 128), ("randwrite", 128)] {
+        let (before, flags) = (counters(), [format!("--rw={pattern}"), format!("--bs={kibibytes}k")]);
+        let job = cgroup.fio(&cgroup.path, volume, &[&flags[0], &flags[1], "--iodepth=8", "--number_ios=2000"]);
+        let [requests, sectors] = [0, 1].map(|index| counters()[index] - before[index]);
+        let (name, sent) = (format!("{kibibytes}k {pattern}"), rate(&job, "total_ios"));
+        println!("  {name:29}{sent:13}{requests:23}{:15}{sectors:22}", rate(&job, "io_bytes") / 512.0);
+    }
+    berth.signal(Signal::SIGCONT);
 }
 
 /// The same data from a small volume and from a large one, to a dir pool on another node.
@@ -134,8 +164,13 @@ fn main() {
     // An emulated CPU encrypts and hashes only a few MiB in a second.
     let (label, mebibytes) = if model.contains("QEMU") { ("EMULATED, for direction only: ", 16) } else { ("", 128) };
     println!("\n{label}lvm pool on {model}, Linux {}", run("uname", &["-r"]));
-    transfers(&berth, &address, mebibytes);
-    await_clean(&berth);
-    data_path(&berth, &cgroup, &disk);
-    control_path(&berth);
+    let parts: [(_, &dyn Fn()); 3] = [
+        ("transfer", &|| transfers(&berth, &address, mebibytes)),
+        ("io", &|| data_path(&berth, &cgroup, &disk)),
+        ("create", &|| control_path(&berth)),
+    ];
+    for (_, part) in parts.iter().filter(|(name, _)| is_chosen(name)) {
+        await_clean(&berth);
+        part();
+    }
 }

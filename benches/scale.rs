@@ -1,11 +1,11 @@
-//! An agent with 1,000 volumes, the cost of routing, and a controller with 1,000 simulated agents.
+//! An agent with 1,000 volumes and one with 2,000 attached, the cost of routing, and a controller with 1,000 simulated agents.
 
 #[path = "../tests/support/mod.rs"]
 mod support;
 
 mod measure;
 
-use std::{convert::Infallible, fs, sync::Arc, thread, time::Duration, time::Instant};
+use std::{convert::Infallible, fs, sync::Arc, thread, time::Duration};
 
 use measure::*;
 use support::*;
@@ -17,12 +17,6 @@ const VOLUMES: usize = 1000;
 const AGENTS: usize = 1000;
 const VOLUMES_EACH: usize = 100;
 const IDLE: Duration = Duration::from_secs(60);
-
-fn timed<T>(work: impl FnOnce() -> T) -> (f64, T) {
-    let start = Instant::now();
-    let outcome = work();
-    (milliseconds(start), outcome)
-}
 
 /// The medians of two things, measured in turns.
 fn in_turns(first: impl Fn() -> f64, second: impl Fn() -> f64) -> (f64, f64) {
@@ -93,6 +87,28 @@ fn agent(sandbox: &Arc<Sandbox>) {
     assert_eq!(full.json(&["pool", "list"])[0]["volumes"], VOLUMES);
     thread::sleep(Duration::from_secs(3));
     println!("  ready after {ready:.0} ms; at most {peak:.1} MiB resident; idle at {:.3}% of a core", idle_load(&full));
+}
+
+fn attached(sandbox: &Arc<Sandbox>) {
+    let address = new_address();
+    let mut berth = Server::serve(sandbox, &["--pool", "default=dir:attached", "--metrics-listen", &address]);
+    println!("\nattached volumes, median of 5   scrape reads   scrape ms   doctor ms   restart ms   one more mount ms");
+    let (mut all, spec) = (Vec::new(), |name: &str| Spec::new(name, "block", MI));
+    for count in [25, 200, 2000] {
+        all.extend((all.len()..count).map(|index| berth.provide(&spec(&index.to_string()))));
+        let probe = berth.paths(&berth.create(&spec("probe")).unwrap().volume_id, &spec("probe"));
+        let [reads, scrape, doctor, restart, mount] = medians(5, |_| {
+            let (mount, ()) = timed(|| berth.mount(&probe));
+            berth.unmount(&probe);
+            let before = berth.counted("syscr");
+            let (scrape, _) = timed(|| http_get(&address, "/metrics").unwrap());
+            let (reads, (doctor, _)) = (berth.counted("syscr") - before, timed(|| berth.berth(&["doctor"])));
+            berth.kill();
+            [reads as f64, scrape, doctor, timed(|| berth.start()).0, mount]
+        });
+        println!("  {count:28}{reads:14.0}{scrape:12.1}{doctor:12.1}{restart:13.1}{mount:20.1}");
+    }
+    all.iter().for_each(|at| berth.unmount(at));
 }
 
 /// Serves `Agent.Watch` with one inventory, modelled on a real agent's report of a real volume.
@@ -178,6 +194,9 @@ fn main() {
     run("prlimit", &["--pid", &std::process::id().to_string(), "--nofile=8192:"]);
     let sandbox = Arc::new(Sandbox::new());
     run(BERTH, &["certs", text(&sandbox.path("tls"))]);
-    controller(&sandbox);
-    agent(&sandbox);
+    run_parts(&[
+        ("controller", &|| controller(&sandbox)),
+        ("agent", &|| agent(&sandbox)),
+        ("attached", &|| attached(&sandbox)),
+    ]);
 }

@@ -1,9 +1,16 @@
 //! What the benchmarks share.
 #![allow(dead_code, reason = "each benchmark needs a part of it")]
 
-use std::{path::Path, time::Instant};
+use std::{
+    fs::File,
+    os::unix::fs::FileExt,
+    path::Path,
+    sync::atomic::{AtomicBool, Ordering},
+    thread,
+    time::{Duration, Instant},
+};
 
-use crate::support::{Cgroup, run, text};
+use crate::support::{Cgroup, Mounted, Server, run, text};
 
 const FIO_ROUNDS: usize = 3;
 
@@ -14,6 +21,64 @@ pub fn median(mut samples: Vec<f64>) -> f64 {
 
 pub fn milliseconds(start: Instant) -> f64 {
     start.elapsed().as_secs_f64() * 1000.0
+}
+
+pub fn timed<T>(work: impl FnOnce() -> T) -> (f64, T) {
+    let start = Instant::now();
+    let outcome = work();
+    (milliseconds(start), outcome)
+}
+
+/// The median of each of the figures that a round gives.
+pub fn medians<const N: usize>(rounds: usize, round: impl FnMut(usize) -> [f64; N]) -> [f64; N] {
+    let rounds: Vec<_> = (0..rounds).map(round).collect();
+    std::array::from_fn(|figure| median(rounds.iter().map(|round| round[figure]).collect()))
+}
+
+/// Whether the arguments, if there are any, name this part.
+pub fn is_chosen(part: &str) -> bool {
+    let chosen: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    chosen.is_empty() || chosen.iter().any(|word| word == part)
+}
+
+pub fn run_parts(parts: &[(&str, &dyn Fn())]) {
+    parts.iter().filter(|(name, _)| is_chosen(name)).for_each(|(_, part)| part());
+}
+
+/// The longest that one flushed 4k write takes during `work`, with a write every 2 ms.
+pub fn longest_write(file: &File, work: impl FnOnce()) -> f64 {
+    let stop = AtomicBool::new(false);
+    thread::scope(|scope| {
+        let writer = scope.spawn(|| {
+            let mut longest = 0.0f64;
+            while !stop.load(Ordering::Relaxed) {
+                let start = Instant::now();
+                file.write_all_at(&[1; 4096], 0).and_then(|()| file.sync_data()).unwrap();
+                longest = longest.max(milliseconds(start));
+                thread::sleep(Duration::from_millis(2));
+            }
+            longest
+        });
+        thread::sleep(Duration::from_millis(100));
+        work();
+        stop.store(true, Ordering::Relaxed);
+        writer.join().unwrap()
+    })
+}
+
+/// A freeze waits for the filesystem's work in the background.
+pub fn settle(mount: &Path) {
+    ["-f", "-u"].iter().for_each(|flag| drop(run("fsfreeze", &[flag, text(mount)])));
+}
+
+/// The longest write to `file` until a snapshot is whole. The snapshot is deleted afterwards.
+pub fn snapshot_pause(berth: &Server, at: &Mounted, file: &File) -> f64 {
+    let take = || berth.json(&["snapshot", "create", "moment", "--volume", &at.id])["id"].take();
+    let mut id = serde_json::Value::Null;
+    let longest = longest_write(file, || id = take());
+    berth.delete_snapshot(id.as_str().unwrap()).unwrap();
+    berth.sandbox.mounts().iter().filter(|mount| **mount == berth.path("pool")).for_each(|pool| settle(pool));
+    longest
 }
 
 pub fn write_random(path: &Path, bytes: i64) {

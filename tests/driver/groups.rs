@@ -77,7 +77,7 @@ fn so_do_those_of_thick_and_of_thin_volumes_in_any_pool() {
     let berth = Server::with_pool("");
     let rounds = if is_soak() {
         200
-    } else if berth.is_on_lvm() {
+    } else if std::env::var_os("BERTH_TEST_POOL").is_some() {
         2
     } else {
         20
