@@ -72,6 +72,19 @@ fn the_source_can_overwrite_everything_in_a_pool_that_has_been_filled() {
 }
 
 #[test]
+fn so_it_can_where_the_pool_was_filled_first() {
+    for filesystem in ["xfs", "btrfs", "ext4"] {
+        let berth = Server::on_disk(filesystem, 600 * MI, "");
+        let source = berth.provide(&Spec::new("source", "block", 200 * MI));
+        write_much(&source.target, 8, 1).unwrap();
+        berth.create(&Spec::new("rest", "block", berth.capacity(&[]) - 40 * MI)).unwrap();
+        berth.snapshot_with("moment", &source.id, &THIN).unwrap();
+        write_much(&source.target, 200, 2).unwrap();
+        assert_much(&source.target, 200, 2);
+    }
+}
+
+#[test]
 fn one_that_outgrows_the_pool_during_its_copy_is_refused_and_leaves_nothing() {
     let mut berth = Server::on_disk("ext4", GI, ",size=200Mi");
     berth.slow_down();

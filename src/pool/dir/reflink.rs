@@ -56,7 +56,9 @@ impl DirPool {
     }
 
     fn begin_sharing(&self, source: &Volume, copy: &Volume, ledger: &Ledger) -> Result<Option<Purpose<'_>>, SysError> {
-        let endangers_thick = (source.is_reserved() || copy.is_reserved()) && !self.thick_may_share;
+        // btrfs shares unwritten space too, which a thin snapshot has not booked.
+        let is_underbooked = self.is_on_btrfs && copy.booked_size.is_some();
+        let endangers_thick = (source.is_reserved() || copy.is_reserved()) && (!self.thick_may_share || is_underbooked);
         let unseen = if endangers_thick || source.pool != copy.pool {
             None
         } else if self.is_on_btrfs && !source.is_snapshot() && !copy.is_snapshot() {
