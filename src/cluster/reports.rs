@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::protocol::{PoolFigures, WireReason};
 use crate::volume::{
-    Bytes, Generation, KernelVersion, Location, Map, Needs, Owner, PoolName, Problem, SectorSize, Version, VolumeId,
-    VolumeName,
+    Bytes, Generation, KernelVersion, Location, Map, Needs, Owner, PoolName, Problem, Reason, SectorSize, Version,
+    VolumeId, VolumeName,
 };
 
 /// One node's copy of a volume or snapshot. A controller keeps one for each, so what is rare is boxed.
@@ -118,6 +118,11 @@ impl VolumeReport {
 
     pub fn is_whole(&self) -> bool {
         self.progress().is_none()
+    }
+
+    /// A snapshot that will never be whole.
+    pub fn has_failed(&self) -> bool {
+        self.is_whole() && self.problems.reasons.contains(&Reason::CopyStopped.into())
     }
 
     /// Its generation does not count yet.

@@ -32,7 +32,7 @@ pub struct Handover(berth::Handover);
 #[derive(Clone)]
 pub struct PoolFigures(berth::Pool);
 /// A newer agent may give reasons that this release lacks.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct WireReason(berth::Ailment);
 
 /// A node's own refusal.

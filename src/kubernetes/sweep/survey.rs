@@ -160,7 +160,7 @@ impl Sweeper {
         let verdict = match doubts.into_iter().find(|(holds, _)| *holds) {
             Some((_, doubt)) => Verdict::Keep(doubt),
             None if volume.is_untouched => Verdict::Reclaim(Tombstone::Erase),
-            None if options.trashes_data => Verdict::Reclaim(Tombstone::Trash),
+            None if options.trashes_data && !volume.has_failed() => Verdict::Reclaim(Tombstone::Trash),
             None => Verdict::Report,
         };
         Some(Finding { volume: volume.clone(), verdict })

@@ -128,6 +128,7 @@ fn only_true_leaks_are_reclaimed_and_data_is_never_erased() {
         let uid = "11111111-2222-3333-4444-555555555555";
         let snapshots =
             ["bound", &format!("snapshot-{uid}"), "stray"].map(|name| swept.snapshot(name, &terminating.volume_id));
+        lab.controller.group("together", &[&terminating.volume_id]).unwrap();
         swept.add_content("bound", json!({"source": {"snapshotHandle": snapshots[0]}}));
         swept.add_content("being-made", json!({"volumeSnapshotRef": {"uid": uid}}));
         let preview = lab.controller.json(&["sweep", "--dry-run"]);
@@ -145,6 +146,7 @@ fn only_true_leaks_are_reclaimed_and_data_is_never_erased() {
             ("stray", ["report", "VolumeSnapshotContent"]),
             ("in-use", ["keep", "in use"]),
             ("foreign", ["keep", "another cluster"]),
+            ("together/terminating", ["keep", "group snapshot"]),
         ] {
             assert!(words.iter().all(|word| verdict(name).unwrap().contains(word)), "{:?}", verdict(name));
         }
@@ -169,7 +171,33 @@ fn only_true_leaks_are_reclaimed_and_data_is_never_erased() {
     assert_eq!(lab.controller.json(&["volume", "undelete", "stray"])["id"], snapshots[2]);
     swept.await_sweeps("done", 4);
     assert_data(&lab.mount(0, &(by_sidecar("held-data"), id)).target, 1);
-    assert_eq!(lab.controller.snapshots(Default::default()).unwrap().0.len(), 3);
+    assert_eq!(lab.controller.snapshots(Default::default()).unwrap().0.len(), 4);
+}
+
+#[test]
+fn an_unfinished_snapshot_is_kept_and_a_failed_one_only_reported() {
+    let mut swept = Swept::start(&["--orphans-with-data", "trash"]);
+    swept.add_snapshot_crds();
+    swept.add_content("other", json!({}));
+    swept.lab.controller.sandbox.disk("xfs", "xfs", GI);
+    swept.lab.nodes[0].args.extend(["--pool".into(), "copying=dir:xfs,shareBlocks=false".into()]);
+    swept.lab.nodes[0].slow_down();
+    let spec = block("source", 200).with("pool", "copying");
+    eventually("the pool is known", || swept.lab.controller.create(&spec).is_ok());
+    let source = swept.lab.nodes[0].provide(&spec);
+    write_much(&source.target, 200, 1).unwrap();
+    swept.snapshot("moment", &source.id);
+    let verdict = |swept: &Swept| {
+        let preview = swept.lab.controller.json(&["sweep", "--dry-run"]);
+        preview.as_array().unwrap().iter().find(|it| it["name"] == "moment").map(|it| it["verdict"].clone())
+    };
+    assert_eq!(verdict(&swept).unwrap(), "keep");
+
+    swept.lab.nodes[0].kill();
+    fs::remove_dir_all(swept.lab.controller.path("xfs/views")).unwrap();
+    swept.lab.nodes[0].start();
+    eventually("it is judged", || verdict(&swept).is_some_and(|it| it != "keep"));
+    assert_eq!(verdict(&swept).unwrap(), "report");
 }
 
 #[test]
