@@ -33,6 +33,11 @@ pub(super) fn over(base: &Device, volume: &str) -> Option<Device> {
     Some(Device { direct_io: base.direct_io, displaced: base.displaced, below: Some(base.clone().into()), ..mapping })
 }
 
+/// Whether a snapshot lies on this loop device, beside its mapping.
+pub(super) fn has_snapshots(base: &Device) -> Result<bool, SysError> {
+    Ok(names_in(&attribute(&base.name, "holders"))?.len() > 1)
+}
+
 pub fn add(volume: &str, base: &Device) -> Result<Device, SysError> {
     let (name, table) = (linear_name(volume), mapper::table(base, "linear", "0")?);
     let create = || mapper::create(&name, &["--table", &table]);

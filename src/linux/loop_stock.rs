@@ -150,6 +150,10 @@ impl LoopStock {
     /// False when someone still holds the device open.
     pub fn detach(&self, device: &Device) -> Result<bool, SysError> {
         if let Some(base) = &device.below {
+            // With no origin, later writes would show in them.
+            if super::linear::has_snapshots(base)? {
+                return Ok(false);
+            }
             let removed = mapper::remove(device).inspect_err(|error| tracing::warn!(%error, "the device stays"));
             return removed.map_or(Ok(false), |()| self.detach(base));
         }

@@ -1,6 +1,6 @@
 // Preloaded into the driver. Once the file CRASH_AT holds a new round and a number N, the process is
 // killed just before the Nth call from then on that changes a directory, a file's space or what is
-// durable, that gives LVM a command, or that writes the notes on mounts.
+// durable, that starts a program, that gives LVM a command, or that writes the notes on mounts.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <signal.h>
@@ -46,6 +46,7 @@ ssize_t write(int fd, const void *bytes, size_t length) {
     return ((int(*) parameters)dlsym(RTLD_NEXT, #name))arguments;   \
   }
 
+COUNT(fork, (void), ())
 COUNT(fsync, (int fd), (fd))
 COUNT(fdatasync, (int fd), (fd))
 COUNT(syncfs, (int fd), (fd))

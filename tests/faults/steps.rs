@@ -60,7 +60,7 @@ const SCRIPT: [Act; 18] = [
     restore,
     |berth| delete_snapshot(berth, "moment"),
     |berth| berth.expand(&id(berth, "copy")?, 40 * MI).map(drop),
-    |berth| berth.snapshot("later", &id(berth, "copy")?).map(drop),
+    |berth| berth.snapshot_with("later", &id(berth, "copy")?, &[("provisioning", "thin")]).map(drop),
     |berth| delete(berth, "db"),
     |berth| find(berth, TRASH, "db")?.map_or(Ok(()), |key| berth.undelete(&key)),
     |berth| visit(berth, "db", |at| assert_data(&at.target, 1)),

@@ -12,7 +12,7 @@ use super::{
     target::VolumeTarget,
 };
 use crate::{
-    node::{NameLock, Node, NodeError, pools::LockedVolume},
+    node::{NameLock, Node, NodeError, OpenPool, pools::LockedVolume},
     volume::{Progress, Shape, Version, Volume, VolumeId},
 };
 
@@ -171,25 +171,47 @@ fn give_up(node: &Arc<Node>, job: &Job, copy: &Volume, error: NodeError) -> Resu
     let why = match error.as_final_for_copy() {
         Some(NodeError::CannotCopy(why)) => why,
         Some(other) => other.to_string(),
-        None => return Err(error),
+        None => {
+            // A view that is a device would keep a failed disk from being unmounted.
+            if node.source_with_view_device(copy).is_some_and(|(_, pool)| pool.has_failed()) {
+                node.drop_view_of(copy);
+            }
+            return Err(error);
+        }
     };
     if copy.is_snapshot() {
         // The job may have been cancelled, and this must still be recorded.
         let lock = if job.stop.is_cancelled() { Job::new(node, None) } else { job.clone() }.lock(node, copy.id)?;
-        lock.stored(copy.id).and_then(|mut snapshot| snapshot.set_status(snapshot.status.failed(why.clone())))?;
+        let noted = lock.stored(copy.id).and_then(|mut it| it.set_status(it.status.failed(why.clone())));
+        noted.inspect_err(|_| node.drop_view_of(copy))?;
     }
     node.drop_view_of(copy);
-    Err(if copy.is_snapshot() { NodeError::SnapshotFailed(why) } else { error })
+    Err(match error {
+        _ if copy.is_snapshot() => NodeError::SnapshotFailed(why),
+        NodeError::CannotCopy(_) => NodeError::CannotCopy(format!("{why}; ask again, to start afresh")),
+        other => other,
+    })
 }
 
 impl Node {
+    fn source_pool(&self, copy: &Volume) -> Option<(VolumeId, Arc<OpenPool>)> {
+        copy.source.and_then(|source| Some((source, self.pools.slot_of(source)?.last_opened()?)))
+    }
+
+    /// The source and its pool, if the view of `copy` holds the source's device.
+    fn source_with_view_device(&self, copy: &Volume) -> Option<(VolumeId, Arc<OpenPool>)> {
+        let holds =
+            |(source, pool): &(_, Arc<OpenPool>)| pool.views().dependent_views(*source).contains(&Version::of(copy.id));
+        self.source_pool(copy).filter(holds)
+    }
+
     pub(in crate::node) fn drop_view_of(self: &Arc<Self>, copy: &Volume) {
-        let found = copy.source.and_then(|source| Some((source, self.pools.slot_of(source)?.last_opened()?)));
-        let Some((source, pool)) = found else { return };
-        let held_device = pool.views().dependent_views(source).contains(&Version::of(copy.id));
+        let Some((source, pool)) = self.source_pool(copy) else { return };
+        let held_device = self.source_with_view_device(copy).is_some();
         if let Err(error) = pool.views().drop_view(Version::of(copy.id)) {
-            tracing::warn!(%error, "a view stays until the pool is next opened");
-        } else if held_device && self.uses.of(source).is_empty() {
+            tracing::warn!(%error, "a view stays until its copy is deleted, or the pool is next opened");
+        }
+        if held_device && self.uses.of(source).is_empty() {
             // The view has kept an unstage from detaching it.
             let (node, detach) =
                 (self.clone(), move |lock: &NameLock| lock.stored(source).map(|it| it.stack().detach_unused()));

@@ -38,9 +38,7 @@ impl LockedVolume<'_> {
         let (node, volume) = (self.node(), self.record());
         self.remove()?;
         tracing::info!(id = %volume.id, name = %volume.name, "deleted");
-        if volume.state().progress().is_some() {
-            node.drop_view_of(&volume);
-        }
+        node.drop_view_of(&volume);
         Ok(())
     }
 

@@ -41,6 +41,12 @@ impl OpenPool {
         is_present
     }
 
+    /// As it is now, and not as the last probe has found it.
+    pub fn has_failed(&self) -> bool {
+        self.store.probe();
+        !matches!(self.store.condition(), Condition::Sound)
+    }
+
     pub fn hangs(&self) -> bool {
         self.probe_deadline.has_passed()
     }

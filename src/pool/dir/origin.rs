@@ -19,6 +19,8 @@ pub struct Origins {
     pub tables: Mutex<()>,
     /// Of each view.
     pub sources: Mutex<HashMap<Version, VolumeId>>,
+    /// A job and the delete of its source may both drop one view, whose loop device is reused at once.
+    dropping: Mutex<()>,
     is_wanted: OnceLock<bool>,
 }
 
@@ -48,9 +50,9 @@ impl DirPool {
         Ok(self.list(source)?.into_iter().find(|device| device.below.is_some()))
     }
 
-    fn reload_mapping(&self, source: VolumeId) -> Result<(), SysError> {
+    fn reload_mapping(&self, source: VolumeId, leaving: Option<Version>) -> Result<(), SysError> {
         let _turn = self.origins.tables.lock();
-        let is_origin = !self.dependent_views(source).is_empty();
+        let is_origin = self.dependent_views(source).into_iter().any(|view| Some(view) != leaving);
         self.mapping_of(source)?.map_or(Ok(()), |mapping| linear::reload(&mapping, is_origin))
     }
 
@@ -79,7 +81,7 @@ impl DirPool {
             let sector = source.needs.sector_size.unwrap_or(SectorSize::OF_LOOPS);
             let overwrites = self.host.stock.attach(&path, &view.to_string(), false, false, sector)?;
             linear::load_snapshot(source.id, view, &base, &overwrites)?;
-            self.reload_mapping(source.id)
+            self.reload_mapping(source.id, None)
         };
         let loaded = self.sharing.borrow(room, || ledger.spare(self), reserve)?.map(load).transpose();
         let loaded = loaded.inspect_err(|error| tracing::warn!(%error, "the volume is copied with no view"));
@@ -96,13 +98,15 @@ impl DirPool {
     }
 
     pub(super) fn drop_snapshot(&self, view: Version, source: VolumeId) -> Result<(), SysError> {
-        let path = self.overwrites_path(source, view);
+        let (path, _turn) = (self.overwrites_path(source, view), self.origins.dropping.lock());
         linear::remove_snapshot(source, view)?;
         let devices = Device::loops(&*DeviceTable::read()?, &view.to_string(), Some(&path))?;
         devices.iter().filter(|device| device.ours).try_for_each(|device| self.host.stock.detach(device).map(drop))?;
+        self.reload_mapping(source, Some(view))?;
+        // Last, since only the file tells the next process what is left to do.
         fs::remove_file(&path).if_present("remove", &path)?;
         self.origins.sources.lock().remove(&view);
-        self.reload_mapping(source)
+        Ok(())
     }
 }
 
@@ -113,7 +117,7 @@ impl Cut for Snapshot<'_> {
 
     fn keep_view(mut self: Box<Self>) -> Result<(), PoolError> {
         // A write that had passed the origin before the cut must have landed before the view is read.
-        self.pool.reload_mapping(self.source)?;
+        self.pool.reload_mapping(self.source, None)?;
         self.is_kept = true;
         Ok(())
     }
