@@ -62,7 +62,7 @@ pub enum NodeError {
     WrongKind { has: AccessType, wants: String },
     #[error("the volume is in use: {0}; try again once that has ended")]
     InUse(String),
-    #[error("the order does not fit the volume: {0}")]
+    #[error("the order does not fit the volume: {0}; see `berth volume get`, and try again")]
     Outdated(&'static str),
     #[error("the name {0} is taken; give the volume another")]
     NameTaken(VolumeName),
@@ -129,7 +129,7 @@ pub enum NodeError {
         "the volume was made in the pool at {place:?}; serve that again, or give it up with `berth pool forget {pool}`"
     )]
     InEarlierPool { pool: PoolName, place: String },
-    #[error("the pool \"{pool}\" is unavailable: {cause}")]
+    #[error("the pool \"{pool}\" is unavailable: {cause}; see `berth doctor`")]
     PoolUnavailable { pool: PoolName, cause: OpenError },
     #[error("the pool \"{pool}\" is unavailable: {why}; see `berth doctor`")]
     PoolFailed { pool: PoolName, why: String },
@@ -175,6 +175,11 @@ impl NodeError {
             }
             _ => None,
         }
+    }
+
+    /// For a cause that lies with the machine.
+    pub(super) fn cannot_copy(cause: impl std::fmt::Display) -> Self {
+        Self::CannotCopy(format!("{cause}; see `berth doctor`, and ask again"))
     }
 
     pub(super) fn of_source(self) -> Self {

@@ -52,6 +52,9 @@ impl Refusal {
             message = format!("{subject}: {message}");
         }
         message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
+        if self.code() == Code::Internal {
+            message.push_str("; try again, and see `berth doctor` and the agent's log if that fails too");
+        }
         Status::new(self.code(), message)
     }
 }

@@ -96,7 +96,7 @@ impl View for OfferedView<'_> {
         };
         read.map_err(|error| match error {
             // Going on would fail at the same sector.
-            NodeError::System(error) if error.is(Errno::EIO) => NodeError::CannotCopy(error.to_string()),
+            NodeError::System(error) if error.is(Errno::EIO) => NodeError::cannot_copy(error),
             other => other,
         })?;
         self.expect_unchanged().map(drop)

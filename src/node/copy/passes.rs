@@ -45,10 +45,9 @@ struct Before {
 pub fn start(node: &Arc<Node>, copies: Vec<Arc<Volume>>) {
     spawn_local(node, copies, |node, job, copies| {
         run(node, job, copies).map_err(|error| match error {
-            NodeError::NotFound(_) => NodeError::CannotCopy("its source was deleted".into()),
-            NodeError::System(_) | NodeError::Unsaved { .. } | NodeError::Damaged(_) => {
-                NodeError::CannotCopy(error.to_string())
-            }
+            NodeError::NotFound(_) => NodeError::CannotCopy("its source was deleted; choose another".into()),
+            NodeError::System(_) => NodeError::cannot_copy(error),
+            NodeError::Unsaved { .. } | NodeError::Damaged(_) => NodeError::CannotCopy(error.to_string()),
             other => other,
         })
     });
@@ -173,7 +172,7 @@ impl Before {
         if self.is_mounted {
             let why = || {
                 format!(
-                    "reading it takes longer than the {} that --longest-freeze allows, and {}",
+                    "reading it takes longer than the {} that --longest-freeze allows, and {}; raise that, or stop its workload first",
                     humantime::format_duration(longest),
                     self.lack()
                 )

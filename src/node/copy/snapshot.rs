@@ -101,7 +101,7 @@ impl NameLock {
                 Err(NodeError::Busy)
             }
             Err(NodeError::NotFound(_)) => {
-                Err(NodeError::CannotCopy("the snapshot was deleted before it was cut".into()))
+                Err(NodeError::CannotCopy("the snapshot was deleted before it was cut; take it again".into()))
             }
             other => other?.unless_hopeless(),
         }?;
@@ -125,10 +125,10 @@ pub(super) fn expect_parameters(
 /// Nothing was made, and the caller must be free to give up.
 pub(super) fn made_final(error: NodeError) -> NodeError {
     match error {
-        NodeError::NoRoom { pool, size, why } => {
-            NodeError::CannotCopy(format!("the pool \"{pool}\" has no room for a snapshot of {size}: {why}"))
-        }
-        NodeError::Damaged(why) | NodeError::Unsaved { why, .. } => NodeError::CannotCopy(why),
+        NodeError::NoRoom { pool, size, why } => NodeError::CannotCopy(format!(
+            "the pool \"{pool}\" has no room for a snapshot of {size}: {why}; free space in the pool, or take it with provisioning=thin"
+        )),
+        NodeError::Damaged(why) | NodeError::Unsaved { why, .. } => NodeError::cannot_copy(why),
         error @ NodeError::PoolFailed { .. } => NodeError::CannotCopy(error.to_string()),
         other => other,
     }

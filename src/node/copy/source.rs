@@ -128,5 +128,5 @@ pub fn marks(sources: &[Source]) -> Result<Vec<WriteMarks>, SysError> {
 }
 
 pub fn written_under_freeze() -> NodeError {
-    NodeError::CannotCopy("it was written to during the copy, or stayed frozen for longer than --longest-freeze".into())
+    NodeError::CannotCopy("it was written to during the copy, or stayed frozen for longer than --longest-freeze; raise that, or stop its workload first".into())
 }

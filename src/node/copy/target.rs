@@ -70,8 +70,7 @@ impl<'a> VolumeTarget<'a> {
     /// Makes it whole. `cut` is given if it was not known before.
     pub fn commit(self, cut: Option<Moment>) -> Result<(), NodeError> {
         if !self.copy.is_snapshot() {
-            filesystem::renew_uuid(self.copy, &self.image.path)
-                .map_err(|error| NodeError::CannotCopy(error.to_string()))?;
+            filesystem::renew_uuid(self.copy, &self.image.path).map_err(NodeError::cannot_copy)?;
         }
         self.image.flush().map_err(|error| self.failed(error))?;
         let held = self.booking.map(|_| self.pool.views().data_size(self.copy, None)).transpose()?;

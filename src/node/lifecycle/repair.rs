@@ -49,7 +49,7 @@ impl Node {
         };
         self.take_whole_snapshot(name.await?, id, distrust).await.map_err(|error| match error {
             NodeError::CannotCopy(why) => {
-                NodeError::CannotCopy(format!("{why}; make room, or repair it with --no-snapshot"))
+                NodeError::CannotCopy(format!("{why}. To go without a snapshot, repair it with --no-snapshot"))
             }
             other => other,
         })
