@@ -1,4 +1,4 @@
-//! The pause that a snapshot causes, and a transfer beside `dd` through TLS and beside bare rustls.
+//! The pause that a snapshot causes, the calls beside a copy, and a transfer beside `dd` through TLS and beside bare rustls.
 
 #[path = "../tests/support/mod.rs"]
 mod support;
@@ -147,6 +147,49 @@ fn transfer() {
     );
 }
 
+/// The slowest call for `at` in each of the rounds that end while `copy` runs.
+fn slowest_calls(node: &Server, at: &Mounted, copy: impl FnOnce() + Send) -> Vec<f64> {
+    let calls: [&dyn Fn(); 6] = [
+        &|| node.modify(&at.id, &[("keepDeletedFor", "0")]).unwrap(),
+        &|| drop(node.stats(at).unwrap()),
+        &|| node.unpublish(at).unwrap(),
+        &|| node.unstage(at).unwrap(),
+        &|| node.stage(at).unwrap(),
+        &|| node.publish(at, false).unwrap(),
+    ];
+    thread::scope(|scope| {
+        let copying = scope.spawn(copy);
+        let round = || {
+            thread::sleep(Duration::from_millis(200));
+            calls.iter().map(|call| timed(call).0).fold(0.0, f64::max)
+        };
+        std::iter::repeat_with(round).take_while(|_| !copying.is_finished()).collect()
+    })
+}
+
+fn calls() {
+    println!("\nthe source's calls during a copy of 1.5 GiB   rounds   the slowest, ms");
+    let show = |name: &str, rounds: Vec<f64>| {
+        println!("  {name:43}{:7}{:18.0}", rounds.len(), rounds.iter().copied().fold(0.0, f64::max));
+    };
+    let source = |node: &Server| {
+        let at = node.provide(&Spec::new("db", "block", DATA * 3 / 2));
+        write_random(&at.target, DATA * 3 / 2);
+        at
+    };
+    for (pool, options) in [("xfs", ",shareBlocks=false"), ("ext4", "")] {
+        let berth = Server::on_disk(pool, 8 * GI, options);
+        let at = source(&berth);
+        show(&format!("snapshot, {pool}{options}"), slowest_calls(&berth, &at, || drop(berth.snapshot("now", &at.id))));
+    }
+    let sandbox = Arc::new(Sandbox::new());
+    sandbox.disk("pools", "xfs", 8 * GI);
+    let (nodes, berth) = cluster(&sandbox);
+    let at = source(&nodes[0]);
+    let transfer = || _ = copy_to_b(&berth, Spec::new("copy", "block", 0), &at.id);
+    show("clone to another node, xfs", slowest_calls(&nodes[0], &at, transfer));
+}
+
 fn main() {
-    run_parts(&[("memory", &transfer_in_memory), ("transfer", &transfer), ("pause", &pause)]);
+    run_parts(&[("memory", &transfer_in_memory), ("transfer", &transfer), ("pause", &pause), ("calls", &calls)]);
 }

@@ -66,6 +66,7 @@ fn count_requests(berth: &Server, cgroup: &Cgroup, volume: &Path, disk: &Path) {
         let [requests, sectors] = [0, 1].map(|index| counters()[index] - before[index]);
         let (name, sent) = (format!("{kibibytes}k {pattern}"), rate(&job, "total_ios"));
         println!("  {name:29}{sent:13}{requests:23}{:15}{sectors:22}", rate(&job, "io_bytes") / 512.0);
+        assert_eq!([requests, sectors].map(|count| count as f64), [sent, rate(&job, "io_bytes") / 512.0]);
     }
     berth.signal(Signal::SIGCONT);
 }

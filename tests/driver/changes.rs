@@ -76,7 +76,8 @@ fn ranges_lead_from_base_to_target(berth: &Server, kind: &str, provisioning: &st
     let mut taken: Vec<(String, Vec<u8>)> = Vec::new();
     for round in 0..if is_soak() { 10 * rounds } else { rounds } {
         (0..12).for_each(|_| disturb(berth, &at, &file, &mut size, &mut dice));
-        let id = berth.snapshot(&format!("{name} {round}"), &at.id).unwrap().snapshot_id;
+        let parameters = &[("provisioning", "thin")][..usize::from(round % 3 > 0)];
+        let id = berth.snapshot_with(&format!("{name} {round}"), &at.id, parameters).unwrap().snapshot_id;
         if !berth.is_on_lvm() && round % 4 == 2 {
             defragment(berth, dice.pick([&id, &at.id]));
         }

@@ -154,7 +154,7 @@ fn a_group_that_cannot_be_had_leaves_nothing() {
 }
 
 /// Returns the number of crashes.
-fn crash_at_each_step(mut berth: Server) -> usize {
+fn crash_at_each_step(mut berth: Server, cuts_power: bool) -> usize {
     let [a, b] = ["a", "b"].map(|name| volume(&berth, name, "ext4", "thick"));
     berth.count_steps();
     let (sources, mut crashes) = ([a.id.as_str(), &b.id], 0);
@@ -165,7 +165,11 @@ fn crash_at_each_step(mut berth: Server) -> usize {
         let has_crashed = outcome.is_err() || berth.inventory().is_err();
         if has_crashed {
             assert!(berth.wait().code().is_none(), "{outcome:?}");
+            if cuts_power {
+                berth.sandbox.cut_power("pool");
+            }
             berth.start();
+            [&a, &b].iter().for_each(|at| berth.mount(at));
             let (listed, stored) =
                 (berth.snapshots(Default::default()).unwrap().0.len(), berth.inventory().unwrap()[1].len());
             assert!([(0, 0), (2, 2)].contains(&(listed, stored)), "step {fatal} left {listed} of {stored}");
@@ -192,11 +196,20 @@ fn crash_at_each_step(mut berth: Server) -> usize {
     crashes
 }
 
+fn all_or_nothing(cuts_power: bool) {
+    for (filesystem, options) in [("xfs", ""), ("xfs", ",shareBlocks=false"), ("ext4", "")] {
+        assert!(crash_at_each_step(Server::on_disk(filesystem, 400 * MI, options), cuts_power) > 20);
+    }
+}
+
 #[test]
 fn a_kill_at_any_step_leaves_all_or_nothing() {
-    for (filesystem, options) in [("xfs", ""), ("xfs", ",shareBlocks=false"), ("ext4", "")] {
-        assert!(crash_at_each_step(Server::on_disk(filesystem, 400 * MI, options)) > 20);
-    }
+    all_or_nothing(false);
+}
+
+#[test]
+fn so_does_a_power_cut() {
+    all_or_nothing(true);
 }
 
 #[test]
