@@ -128,7 +128,7 @@ fn in_any_pool() {
     let berth = Server::with_pool("");
     [("block", "thin"), ("ext4", "thick")]
         .iter()
-        .for_each(|(kind, how)| ranges_lead_from_base_to_target(&berth, kind, how, 3));
+        .for_each(|(kind, how)| ranges_lead_from_base_to_target(&berth, kind, how, if is_emulated() { 2 } else { 3 }));
 }
 
 #[test]

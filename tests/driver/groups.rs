@@ -26,9 +26,10 @@ fn groups_keep_the_write_order(berth: &Server, kinds: [&str; 2], provisioning: &
         [0, 1].map(|index| volume(berth, &format!("{index} {kinds:?} {provisioning}"), kinds[index], provisioning));
     let files = volumes.each_ref().map(|at| File::options().write(true).open(data_file(&at.target)).unwrap());
     let count = |number: u64| {
-        files
-            .iter()
-            .for_each(|file| file.write_all_at(&number.to_le_bytes(), 0).and_then(|()| file.sync_data()).unwrap())
+        for file in &files {
+            file.write_all_at(&number.to_le_bytes(), 0).and_then(|()| file.sync_data()).unwrap();
+            spare_emulated_cpu(std::time::Duration::from_millis(50));
+        }
     };
     let counter = |group: &csi::VolumeGroupSnapshot, index: usize| {
         let member = group.snapshots.iter().find(|it| it.source_volume_id == volumes[index].id).unwrap();
@@ -77,7 +78,7 @@ fn so_do_those_of_thick_and_of_thin_volumes_in_any_pool() {
     let berth = Server::with_pool("");
     let rounds = if is_soak() {
         200
-    } else if std::env::var_os("BERTH_TEST_POOL").is_some() {
+    } else if is_emulated() {
         2
     } else {
         20

@@ -206,5 +206,7 @@ fn a_kill_at_any_step_of_a_snapshot_leaves_the_writer_running_and_no_view() {
         berth.delete_snapshot(&snapshot).unwrap();
         has_crashed
     };
-    assert!((1..).take_while(&mut has_crashed).count() > 10);
+    let every = if is_soak() { 1 } else { 4 };
+    let first = 1 + usize::try_from(seed()).unwrap() % every;
+    assert!((first..).step_by(every).take_while(&mut has_crashed).count() > 20 / every);
 }

@@ -35,7 +35,7 @@ if [ "${1:-}" != --inside ]; then
 fi
 
 stage=$2 berth=$3 sanity=$4 driver=$5 guest=$6 rootfs=$7
-export TMPDIR=/run/scratch RUST_TEST_THREADS=2
+export TMPDIR=/run/scratch RUST_TEST_THREADS=2 BERTH_EMULATED=1
 [[ $stage = rebooted || $stage = old-kernel ]] || mkfs.ext4 -q -O ^orphan_file -E nodiscard,assume_storage_prezeroed=1 /dev/disk0
 mkdir $TMPDIR
 mount /dev/disk0 $TMPDIR
@@ -66,7 +66,7 @@ case $stage in
     "$guest" on_the_old_kernel
     ;;
   faults)
-    "$guest" --nocapture faults::
+    "$guest" --nocapture faults:: linear::
     ;;
   shared)
     driver_tests dir

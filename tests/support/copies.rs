@@ -180,6 +180,7 @@ pub fn while_counting<T>(target: &Path, work: impl FnOnce() -> T) -> T {
     let count = |number: u64| {
         for offset in COUNTERS {
             file.write_all_at(&number.to_le_bytes(), offset).and_then(|()| file.sync_data()).unwrap();
+            super::spare_emulated_cpu(std::time::Duration::from_millis(50));
         }
     };
     count(1);

@@ -71,7 +71,19 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     while !holds() {
         assert!(start.elapsed() < Duration::from_secs(60), "gave up waiting until {what}");
         thread::sleep(Duration::from_millis(5));
+        spare_emulated_cpu(start.elapsed() / 10);
     }
+}
+
+/// The emulated machine has one slow CPU, which a loop would take from the work that it waits for.
+pub fn spare_emulated_cpu(rest: Duration) {
+    if is_emulated() {
+        thread::sleep(rest.min(Duration::from_millis(300)));
+    }
+}
+
+pub fn is_emulated() -> bool {
+    std::env::var_os("BERTH_EMULATED").is_some()
 }
 
 /// Asserts the code, and that the message holds each of `words`.
