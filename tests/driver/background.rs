@@ -197,6 +197,33 @@ fn a_source_grows_and_ends_under_a_view_which_survives_that_or_says_so() {
 }
 
 #[test]
+fn so_does_one_whose_copy_still_waits_for_its_turn() {
+    const TURNS: usize = 16;
+    let mut berth = with_views();
+    berth.slow_down();
+    let source = berth.provide(&Spec::new("source", "block", 4 * MI));
+    write_much(&source.target, 1, 1).unwrap();
+    let earlier = berth.snapshot("earlier", &source.id).unwrap().snapshot_id;
+    fs::write(berth.path("STALL"), "").unwrap();
+    thread::scope(|scope| {
+        for index in 0..TURNS {
+            let (berth, restore) = (&berth, Spec::new(&index.to_string(), "block", 0).from(&earlier));
+            let has_begun = move || berth.create(&restore).unwrap_err().message().contains("not whole yet");
+            scope.spawn(|| eventually("a restore has begun", has_begun));
+        }
+    });
+    assert!(!berth.begin_snapshot("queued", &source.id).unwrap().ready_to_use);
+    berth.expand(&source.id, 8 * MI).unwrap();
+    fs::remove_file(berth.path("STALL")).unwrap();
+    let outcome = berth.snapshot("queued", &source.id);
+    if berth.is_on_lvm() {
+        refused(outcome, FailedPrecondition, &["never cut again", "cancelled", "was expanded"]);
+    } else {
+        assert_eq!(outcome.unwrap().size_bytes, 4 * MI);
+    }
+}
+
+#[test]
 fn a_copy_that_is_not_cut_follows_its_sources_growth_and_ends_with_it() {
     let (mut berth, source) = slow_source(without_views());
     refused(berth.begin_snapshot("grown", &source.id), Aborted, &[]);

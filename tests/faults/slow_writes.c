@@ -1,5 +1,5 @@
 // Preloaded into the driver. While the file SLOW exists, each large write of a copy, and each
-// reflink of a range, takes a third of a second.
+// reflink of a range, takes a third of a second. While STALL exists, they wait.
 #define _GNU_SOURCE
 #include <linux/fs.h>
 #include <stdlib.h>
@@ -9,6 +9,7 @@
 __attribute__((constructor)) static void spare_children(void) { unsetenv("LD_PRELOAD"); }
 
 static void dawdle(void) {
+  while (!access("STALL", F_OK)) usleep(200000);
   for (int nap = 0; nap < 30 && !access("SLOW", F_OK); nap++) usleep(11000);
 }
 

@@ -9,7 +9,10 @@ use std::{
 use parking_lot::{Condvar, Mutex};
 
 use super::Job;
-use crate::{node::NodeError, volume::VolumeId};
+use crate::{
+    node::NodeError,
+    volume::{Version, VolumeId},
+};
 
 const STOP_WAIT: Duration = Duration::from_secs(5);
 /// Long enough for a retry. Later, the name may be that of a new request.
@@ -106,7 +109,11 @@ impl Jobs {
         self.holds(id, |activity| !activity.readers.is_empty())
     }
 
-    pub(super) fn cancel_readers(&self, id: VolumeId, why: &'static str) -> Result<(), NodeError> {
+    /// Also the jobs that are yet to read one of `views`.
+    pub(super) fn cancel_readers(&self, id: VolumeId, views: &[Version], why: &'static str) -> Result<(), NodeError> {
+        for (copy, activity) in self.all.lock().iter() {
+            activity.filler.iter().filter(|_| views.contains(&Version::of(*copy))).for_each(|job| job.cancel(why));
+        }
         self.edit(id, |activity| activity.readers.iter().for_each(|job| job.cancel(why)));
         self.wait_while(id, |activity| !activity.readers.is_empty())
     }

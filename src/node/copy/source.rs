@@ -75,13 +75,9 @@ impl<'a> LockedVolume<'a> {
 
     pub fn cancel_copies(&self, why: &'static str) -> Result<(), NodeError> {
         tracing::warn!("cancelling a copy, since {why}");
-        self.node().jobs.cancel_readers(self.id, why)?;
-        let dropped = self
-            .pool
-            .views()
-            .dependent_views(self.id)
-            .into_iter()
-            .try_for_each(|view| self.pool.views().drop_view(view));
+        let views = self.pool.views();
+        self.node().jobs.cancel_readers(self.id, &views.dependent_views(self.id), why)?;
+        let dropped = views.dependent_views(self.id).into_iter().try_for_each(|view| views.drop_view(view));
         dropped.map_err(|error| NodeError::unsaved(&self.pool.spec.name, error))
     }
 }

@@ -33,6 +33,7 @@ pub(super) fn spawn_local(node: &Arc<Node>, copies: Vec<Arc<Volume>>, work: impl
     spawn(node, Job::new(node, None), slot.map(|slot| slot.threads.copies.clone()), copies, work);
 }
 
+/// It also runs for a job that was stopped while it waited, which may have a failure to record.
 pub(super) trait Fill:
     FnOnce(&Arc<Node>, &Job, &[Arc<Volume>]) -> Result<(), NodeError> + Send + 'static
 {
@@ -43,7 +44,7 @@ fn spawn(node: &Arc<Node>, job: Job, turns: Option<Arc<Semaphore>>, copies: Vec<
     let (node, span, stop) = (node.clone(), tracing::Span::current(), job.stop.clone());
     copies.iter().for_each(|copy| node.jobs.begin(copy.id, &job));
     let run = move || {
-        let (_entered, outcome) = (span.enter(), job.expect_wanted().and_then(|()| work(&node, &job, &copies)));
+        let (_entered, outcome) = (span.enter(), work(&node, &job, &copies));
         for id in copies.iter().map(|copy| copy.id) {
             match &outcome {
                 Ok(()) => tracing::info!(%id, "the copy is whole"),
@@ -65,6 +66,7 @@ fn spawn(node: &Arc<Node>, job: Job, turns: Option<Arc<Semaphore>>, copies: Vec<
 impl LockedVolume<'_> {
     pub fn start_transfer(&self, RemoteView { mut view, bandwidth, .. }: RemoteView) -> Arc<Volume> {
         spawn(self.node(), Job::new(self.node(), bandwidth), None, vec![self.record()], move |node, job, copies| {
+            job.expect_wanted()?;
             let mut target = VolumeTarget::open(node, job, &copies[0])?;
             let rest = target.rest();
             target.verifies = true;
@@ -83,6 +85,7 @@ impl LockedVolume<'_> {
                 });
             }
             Some(_) => spawn_local(self.node(), vec![self.record()], |node, job, copies| {
+                job.expect_wanted()?;
                 let (_, snapshot) = node.ready(copies[0].source.ok_or(NodeError::Interrupted)?)?;
                 let mut target = VolumeTarget::open(node, job, &copies[0])?;
                 let rest = target.rest();
@@ -128,11 +131,14 @@ impl LockedVolume<'_> {
 }
 
 fn copy_view(node: &Arc<Node>, job: &Job, copy: &Volume) -> Result<(), NodeError> {
+    job.expect_wanted()?;
     let (mut target, view) = (VolumeTarget::open(node, job, copy)?, Version::of(copy.id));
     let (source, rest) = (copy.source.ok_or(NodeError::Interrupted)?, target.rest());
     if !rest.is_empty() {
         let pool = node.pools.pool_of(source)?;
         let _reading = pool.views().dependent_views(source).contains(&view).then(|| node.jobs.read(source, job));
+        // Whoever cancelled it before now has not waited for it, and is dropping the view.
+        job.expect_wanted()?;
         let record = pool.records(source..=source).pop();
         let image = pool.views().open_view(view, record.as_deref().unwrap_or(copy))?;
         let mut image = image
