@@ -132,6 +132,22 @@ compatible_repeats_keep_the_volume() {
   has_its_data
 }
 
+a_thin_snapshot_is_restored() {
+  local snapshot sockets=("$STATE"/host/var/lib/nomad/client/csi/plugins/*/csi.sock)
+  stop_user
+  take() { nomad volume snapshot create -verbose -parameter provisioning=thin data nightly | awk "NR == 2 { print \$$1 }"; }
+  until_prints true take NF
+  snapshot=$(take 1)
+  same "less than its size is booked" true \
+    "$(on host "$berth" snapshot get nightly --endpoint "${sockets[0]#"$STATE"/host}" -o json | jq '.bookedBytes < 1e9')"
+  nomad volume delete -type csi data >/dev/null
+  volume create "$grown; \$a snapshot_id = \"$snapshot\"" >/dev/null
+  nomad volume snapshot delete berth "$snapshot" >/dev/null
+  id=$(status .ExternalID)
+  start_user
+  has_its_data
+}
+
 a_delete_leaves_nothing() {
   stop_user
   nomad volume delete -type csi data >/dev/null
@@ -153,4 +169,5 @@ scenario a_volume_is_created_and_mounted
 scenario it_grows_while_in_use
 scenario incompatible_changes_are_refused
 scenario compatible_repeats_keep_the_volume
+scenario a_thin_snapshot_is_restored
 scenario a_delete_leaves_nothing
