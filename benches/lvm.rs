@@ -42,7 +42,9 @@ fn data_path(berth: &Server, cgroup: &Cgroup, disk: &Path) {
 
     // Named as a logical volume of the group, so that it goes with the sandbox.
     let bare = format!("{}-bare", berth.sandbox.group().replace('-', "--"));
-    run("env", &["DM_DISABLE_UDEV=1", "dmsetup", "create", &bare, "--table", &table]);
+    // With any other UUID, Berth takes the disk for one path of a multipath device.
+    let uuid = format!("LVM-{bare}");
+    run("env", &["DM_DISABLE_UDEV=1", "dmsetup", "create", &bare, "--uuid", &uuid, "--table", &table]);
     compare_io(cgroup, &at.target, "dm", &Path::new("/dev/mapper").join(bare), &[]);
     count_requests(berth, cgroup, &at.target, disk);
 }
