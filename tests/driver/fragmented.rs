@@ -102,6 +102,25 @@ fn a_cut_that_would_outlast_the_flag_is_refused_beforehand() {
     }
 }
 
+#[test]
+fn one_that_outlasts_it_unexpectedly_lets_the_writer_go_on_and_is_given_up() {
+    let mut berth = Server::on_disk("xfs", GI, "");
+    berth.restart_with(&["--longest-freeze", "3s"]);
+    let at = fragmented(&berth, "ext4", 10_000);
+    berth.slow_down();
+    berth.hurry();
+    fs::write(berth.path("STALL_CUT"), "").unwrap();
+    thread::scope(|scope| {
+        let taking = scope.spawn(|| berth.snapshot("moment", &at.id));
+        eventually("the cut has begun", || berth.path("stalled").exists());
+        write_data(&at.target, 1).unwrap();
+        fs::remove_file(berth.path("STALL_CUT")).unwrap();
+        refused(taking.join().unwrap(), FailedPrecondition, &["so many extents", "--longest-freeze"]);
+    });
+    assert_eq!(berth.on_disk_count(), 1);
+    assert_data(&restore(&berth, "ext4", &berth.snapshot("moment", &at.id).unwrap().snapshot_id).target, 1);
+}
+
 /// A nameless file of the driver's has blocks.
 fn is_sharing(berth: &Server) -> bool {
     let mut open = fs::read_dir(format!("/proc/{}/fd", berth.pid())).unwrap().flatten().map(|entry| entry.path());
