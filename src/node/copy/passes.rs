@@ -54,7 +54,6 @@ pub fn start(node: &Arc<Node>, copies: Vec<Arc<Volume>>) {
 }
 
 fn run(node: &Arc<Node>, job: &Job, copies: &[Arc<Volume>]) -> Result<(), NodeError> {
-    job.expect_wanted()?;
     let mut members = copies.iter().map(|copy| Member::open(node, job, copy)).collect::<Result<Vec<_>, _>>()?;
     let reading: Vec<_> = members.iter().map(|member| node.jobs.read(member.source, job)).collect();
     let mut rounds = (0..MOST_ROUNDS).filter_map(|_| round(node, job, &mut members).transpose());

@@ -66,7 +66,6 @@ fn spawn(node: &Arc<Node>, job: Job, turns: Option<Arc<Semaphore>>, copies: Vec<
 impl LockedVolume<'_> {
     pub fn start_transfer(&self, RemoteView { mut view, bandwidth, .. }: RemoteView) -> Arc<Volume> {
         spawn(self.node(), Job::new(self.node(), bandwidth), None, vec![self.record()], move |node, job, copies| {
-            job.expect_wanted()?;
             let mut target = VolumeTarget::open(node, job, &copies[0])?;
             let rest = target.rest();
             target.verifies = true;
@@ -85,9 +84,8 @@ impl LockedVolume<'_> {
                 });
             }
             Some(_) => spawn_local(self.node(), vec![self.record()], |node, job, copies| {
-                job.expect_wanted()?;
-                let (_, snapshot) = node.ready(copies[0].source.ok_or(NodeError::Interrupted)?)?;
                 let mut target = VolumeTarget::open(node, job, &copies[0])?;
+                let (_, snapshot) = node.ready(copies[0].source.ok_or(NodeError::Interrupted)?)?;
                 let rest = target.rest();
                 job.copy(&mut Offer::of(&snapshot)?.view(node, job, None), &mut target, rest)
                     .and_then(|()| target.commit(None))
@@ -131,7 +129,6 @@ impl LockedVolume<'_> {
 }
 
 fn copy_view(node: &Arc<Node>, job: &Job, copy: &Volume) -> Result<(), NodeError> {
-    job.expect_wanted()?;
     let (mut target, view) = (VolumeTarget::open(node, job, copy)?, Version::of(copy.id));
     let (source, rest) = (copy.source.ok_or(NodeError::Interrupted)?, target.rest());
     if !rest.is_empty() {

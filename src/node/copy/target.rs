@@ -38,7 +38,9 @@ pub struct VolumeTarget<'a> {
 }
 
 impl<'a> VolumeTarget<'a> {
+    /// Every job begins here, so one that was stopped while it waited ends here.
     pub fn open(node: &'a Arc<Node>, job: &'a Job, copy: &'a Volume) -> Result<Self, NodeError> {
+        job.expect_wanted()?;
         let (pool, progress) = (node.pools.pool_of(copy.id)?, copy.state().progress().ok_or(NodeError::Interrupted)?);
         let image = pool.views().open(copy.id, true).map_err(|error| NodeError::unmade(copy, error.into()))?;
         let booking =
