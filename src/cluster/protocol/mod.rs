@@ -1,13 +1,16 @@
 //! The peer protocol as typed reports and calls. Nothing else below `rpc/` knows protobuf or gRPC's codes.
 
-use std::{sync::Arc, time::Duration};
+mod conversions;
+
+use std::time::Duration;
 
 use tonic::{Code, Response, Status, Streaming, transport::Channel};
 
+use self::conversions::{pool_report, volume_report};
 use super::{
     Failure, Link, RouteError,
     link::{REVISION_HEADER, VERDICT_HEADER},
-    reports::{CopyState, Deleted, Group, Holding, PoolReport, Problems, Progress, SnapshotCost, Update, VolumeReport},
+    reports::{Holding, Update, VolumeReport},
     root_cause,
 };
 use crate::{
@@ -16,11 +19,11 @@ use crate::{
             self, admin_client::AdminClient, agent_client::AgentClient, custodian_client::CustodianClient,
             sweeper_client::SweeperClient,
         },
-        csi::{self, VolumeHealthErrorType, controller_client::ControllerClient, volume_capability},
+        csi::{self, controller_client::ControllerClient, volume_capability},
     },
     volume::{
-        AccessType, Bytes, CLUSTER_KEY, Generation, IdType, KernelVersion, Location, Map, Needs, Owner, PoolName,
-        Reason, SectorSize, Tombstone, Version, VolumeId, VolumeName,
+        AccessType, Bytes, CLUSTER_KEY, Generation, IdType, Location, Map, Owner, PoolName, Tombstone, Version,
+        VolumeId, VolumeName,
     },
 };
 
@@ -289,221 +292,6 @@ impl From<Replacement> for berth::ReplaceRequest {
             ..Default::default()
         });
         Self { volume: new.id.into(), generation: new.generation.0, origin: new.origin.to_string(), request }
-    }
-}
-
-impl VolumeReport {
-    /// `None` for a type of id that this release lacks.
-    pub fn read(holder: &Location, volume: berth::Volume) -> Option<Self> {
-        Some(volume_report(volume.id.parse().ok()?, holder, volume))
-    }
-
-    #[cfg(test)]
-    pub fn blank(id: VolumeId, holder: &Location) -> Self {
-        volume_report(id, holder, berth::Volume::default())
-    }
-}
-
-fn volume_report(id: VolumeId, holder: &Location, volume: berth::Volume) -> VolumeReport {
-    let is_pinned = volume.custody.is_none();
-    let berth::Custody { generation, arriving, leaving, version, context } = volume.custody.unwrap_or_default();
-    let progress = volume.copying.map(|it| Progress { done: Bytes(it.done_bytes), total: Bytes(it.total_bytes) });
-    let deleted = volume.deleted.map(|it| Deleted {
-        was: it.was.parse().ok(),
-        cause: it.cause,
-        since_unix_seconds: it.since_unix_seconds,
-        until_unix_seconds: it.until_unix_seconds,
-        is_old_copy: it.is_old_copy,
-    });
-    VolumeReport {
-        id,
-        holder: holder.clone(),
-        recorded_node: Location::of(&volume.node),
-        pool: volume.pool.parse().unwrap_or_default(),
-        size: Bytes(volume.size_bytes),
-        name: volume.name.parse().ok(),
-        state: match (progress, arriving) {
-            (Some(progress), true) => CopyState::Arriving(progress),
-            (Some(progress), false) => CopyState::Copying(progress),
-            (None, true) => CopyState::Arrived,
-            (None, false) => leaving.map_or(CopyState::Ready, |to| CopyState::Sealed(to.into())),
-        },
-        generation: Generation(generation),
-        version: version.map(Version),
-        context: (!is_pinned).then(|| context.into()),
-        parameters: volume.parameters.into(),
-        kind: volume.kind,
-        needs: volume.needs.into(),
-        rounding: Bytes(volume.rounding_bytes),
-        created_unix_nanos: volume.created_unix_nanos,
-        claim: volume.claim,
-        cluster: volume.cluster,
-        source: volume.source.parse().ok(),
-        group: volume.group.parse().ok().map(|id| Group { id, name: volume.group_name }.into()),
-        deleted: deleted.map(Box::new),
-        cost: (volume.pause_micros.is_some() || volume.booked_bytes.is_some())
-            .then(|| SnapshotCost { pause_micros: volume.pause_micros, booked: volume.booked_bytes.map(Bytes) }.into()),
-        is_temporary: volume.temporary,
-        is_untouched: volume.untouched,
-        is_condemned: volume.condemned,
-        is_only_copying: volume.only_copying,
-        problems: Problems {
-            message: if volume.only_copying { String::new() } else { volume.problem },
-            reasons: volume.ailments.into_iter().map(WireReason).collect(),
-        },
-    }
-}
-
-impl From<VolumeReport> for berth::Volume {
-    fn from(report: VolumeReport) -> Self {
-        let custody = report.context.as_deref().map(|context| berth::Custody {
-            generation: report.generation.0,
-            arriving: report.is_incoming(),
-            leaving: report.sealed_for().map(Into::into),
-            version: report.version.map(|version| version.0),
-            context: context.clone(),
-        });
-        let only_copying = report.is_only_copying && report.problems.message.is_empty();
-        let copying = report.progress().map(Into::into);
-        let (group, group_name) = report.group.map(|group| (group.id.into(), group.name)).unwrap_or_default();
-        Self {
-            id: report.id.into(),
-            name: report.name.map(|name| name.as_str().into()).unwrap_or_default(),
-            node: report.recorded_node.to_string(),
-            pool: report.pool.to_string(),
-            size_bytes: report.size.0,
-            kind: report.kind,
-            parameters: Arc::unwrap_or_clone(report.parameters),
-            problem: if only_copying { "it is still being copied".into() } else { report.problems.message },
-            created_unix_nanos: report.created_unix_nanos,
-            claim: report.claim,
-            source: report.source.map(String::from).unwrap_or_default(),
-            copying,
-            temporary: report.is_temporary,
-            custody,
-            cluster: report.cluster,
-            untouched: report.is_untouched,
-            condemned: report.is_condemned,
-            deleted: report.deleted.map(|it| berth::Deleted {
-                was: it.was.map(String::from).unwrap_or_default(),
-                cause: it.cause,
-                since_unix_seconds: it.since_unix_seconds,
-                until_unix_seconds: it.until_unix_seconds,
-                is_old_copy: it.is_old_copy,
-            }),
-            destination: String::new(),
-            ailments: report.problems.reasons.into_iter().map(|reason| reason.0).collect(),
-            needs: report.needs.into(),
-            rounding_bytes: report.rounding.0,
-            group,
-            group_name,
-            only_copying,
-            pause_micros: report.cost.as_ref().and_then(|cost| cost.pause_micros),
-            booked_bytes: report.cost.and_then(|cost| cost.booked).map(|size| size.0),
-        }
-    }
-}
-
-impl berth::Volume {
-    pub fn is_arriving(&self) -> bool {
-        self.custody.as_ref().is_some_and(|custody| custody.arriving)
-    }
-}
-
-fn pool_report(node: &Location, pool: berth::Pool) -> Option<PoolReport> {
-    Some(PoolReport {
-        node: node.clone(),
-        name: pool.name.parse().ok()?,
-        problem: Some(pool.problem.clone()).filter(|problem| !problem.is_empty()),
-        available_thick: Bytes(pool.available_thick_bytes),
-        available_thin: Bytes(pool.available_thin_bytes),
-        sector_sizes: match pool.kernel {
-            Some(_) => Some(pool.sector_sizes.iter().copied().map(SectorSize).collect()),
-            // An agent of the first release gives every file the same, and does not say what its disks have.
-            None => (pool.kind == "dir" && pool.problem.is_empty()).then(|| vec![SectorSize::OF_LOOPS]),
-        },
-        kernel: pool.kernel.map(Into::into),
-        figures: PoolFigures(pool),
-    })
-}
-
-impl From<PoolReport> for berth::Pool {
-    fn from(report: PoolReport) -> Self {
-        Self {
-            problem: report.problem.unwrap_or_default(),
-            available_thick_bytes: report.available_thick.0,
-            available_thin_bytes: report.available_thin.0,
-            ..report.figures.0
-        }
-    }
-}
-
-impl From<Progress> for berth::Progress {
-    fn from(progress: Progress) -> Self {
-        Self { done_bytes: progress.done.0, total_bytes: progress.total.0 }
-    }
-}
-
-impl From<Reason> for WireReason {
-    fn from(reason: Reason) -> Self {
-        Self(reason.into())
-    }
-}
-
-impl From<Reason> for berth::Ailment {
-    fn from(reason: Reason) -> Self {
-        use Reason::*;
-        let status = match reason {
-            DataTruncated => VolumeHealthErrorType::DataLoss,
-            NodeUnreachable | PoolUnavailable | RecordDamaged | DataUnreachable | CopyStopped | Sealed
-            | FilesystemDamaged => VolumeHealthErrorType::Inaccessible,
-            FilesystemFault | SpaceNotReserved | PoolFull | LimitsNotInForce | NameClash | Conflict => {
-                VolumeHealthErrorType::Degraded
-            }
-        };
-        Self { status: status.into(), reason: format!("{reason:?}") }
-    }
-}
-
-impl From<&Owner> for berth::Title {
-    fn from(owner: &Owner) -> Self {
-        Self { node: owner.node.to_string(), generation: owner.generation.0 }
-    }
-}
-
-impl From<berth::Title> for Owner {
-    fn from(owner: berth::Title) -> Self {
-        Self { node: Location::of(&owner.node), generation: Generation(owner.generation) }
-    }
-}
-
-impl From<KernelVersion> for berth::KernelVersion {
-    fn from(KernelVersion(major, minor): KernelVersion) -> Self {
-        Self { major, minor }
-    }
-}
-
-impl From<berth::KernelVersion> for KernelVersion {
-    fn from(version: berth::KernelVersion) -> Self {
-        Self(version.major, version.minor)
-    }
-}
-
-impl From<Needs> for Option<berth::Needs> {
-    fn from(needs: Needs) -> Self {
-        let sector_size = needs.sector_size.map_or(0, |size| size.0);
-        (needs != Needs::default())
-            .then(|| berth::Needs { sector_size, oldest_kernel: needs.oldest_kernel.map(Into::into) })
-    }
-}
-
-impl From<Option<berth::Needs>> for Needs {
-    fn from(needs: Option<berth::Needs>) -> Self {
-        let berth::Needs { sector_size, oldest_kernel } = needs.unwrap_or_default();
-        Self {
-            sector_size: (sector_size > 0).then_some(SectorSize(sector_size)),
-            oldest_kernel: oldest_kernel.map(Into::into),
-        }
     }
 }
 

@@ -1,4 +1,5 @@
 use super::*;
+use crate::volume::{KernelVersion, Reason};
 
 fn id(prefix: char) -> String {
     format!("{prefix}-5bce98f73f3ed0c8-37a8eec1-3e23e8160039594a-ee792b08b2fa0f9e")
