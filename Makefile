@@ -4,12 +4,13 @@ CARGO_AS_ROOT := --config 'target."cfg(unix)".runner = ["$(AS_ROOT)"]'
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 PREFIX ?= /usr/local
 INSTALL_PACKAGES := $(AS_ROOT) scripts/install-packages.sh
+PYTHON_PACKAGES := $(foreach name,cryptography zstandard,/usr/lib/python3/dist-packages/$(name):python3-$(name))
 # Builds a test or benchmark, and prints its path.
 BUILT = cargo $(1) --locked --no-run --message-format json-render-diagnostics | jq -er 'select(.target.name == "$(2)").executable'
 
-export PATH := $(PATH):$(abspath $(TARGET))/helm/bin:$(abspath $(TARGET))/api-server/bin
+export PATH := $(PATH):$(abspath $(TARGET))/helm/bin:$(abspath $(TARGET))/api-server/bin:$(abspath $(TARGET))/s3-server/bin
 
-.PHONY: run install test soak test-guest released test-released sanity e2e e2e-failover e2e-lvm conformance e2e-nomad bench lint manifests tools test-tools lvm-tools guest-tools api-server
+.PHONY: run install test soak test-guest released test-released sanity e2e e2e-failover e2e-backups e2e-lvm conformance e2e-nomad bench lint manifests tools test-tools lvm-tools guest-tools api-server s3-server
 
 run: install
 	$(AS_ROOT) $(PREFIX)/bin/berth serve
@@ -18,14 +19,14 @@ install: tools
 	cargo build --locked --release
 	$(AS_ROOT) install -D $(TARGET)/release/berth $(PREFIX)/bin/berth
 
-test: test-tools api-server sanity
+test: test-tools api-server s3-server sanity
 	cargo $(CARGO_AS_ROOT) test --locked
 
 # SEED=N repeats a run.
 soak: export BERTH_SOAK := 1
 soak: export BERTH_SEED := $(or $(SEED),$(shell date +%s))
 soak: test-tools api-server
-	cargo $(CARGO_AS_ROOT) test --locked --bin berth --test driver --test cluster -- --nocapture fuzz:: faults:: groups:: changes:: ownership:: asks_by_pages
+	cargo $(CARGO_AS_ROOT) test --locked --bin berth --test driver --test cluster -- --nocapture fuzz:: faults:: groups:: changes:: random_changes ownership:: asks_by_pages
 	$(MAKE) test-guest
 
 test-guest: guest-tools
@@ -55,6 +56,10 @@ e2e-failover: lvm-tools
 	cargo build --locked --tests
 	$(AS_ROOT) tests/e2e/failover.sh $(TARGET)/debug/berth
 
+e2e-backups: lvm-tools s3-server
+	cargo build --locked --tests
+	$(AS_ROOT) tests/e2e/backups.sh $(TARGET)/debug/berth
+
 e2e-lvm: guest-tools
 	cargo build --locked --tests
 	$(AS_ROOT) tests/e2e/lvm.sh $(TARGET)/debug/berth
@@ -66,14 +71,14 @@ conformance: guest-tools
 	CGO_ENABLED=0 go -C tests/conformance build -o $(abspath $(TARGET))/conformance/ ./agnhost tool
 	$(AS_ROOT) tests/conformance/run.sh $(TARGET)/debug/berth $(TARGET)/conformance
 
-e2e-nomad: test-tools
+e2e-nomad: test-tools s3-server
 	cargo build --locked --tests
 	$(AS_ROOT) tests/e2e/nomad.sh $(TARGET)/debug/berth
 
 # With DISK=/dev/NAME, a blank disk that it may overwrite, the lvm figures are real and not emulated.
-bench: guest-tools api-server released
+bench: guest-tools api-server s3-server released
 	$(INSTALL_PACKAGES) socat:socat pg_ctlcluster:postgresql
-	cargo $(CARGO_AS_ROOT) bench --locked --bench compare --bench scale --bench copies --bench changes --bench database --bench admission
+	cargo $(CARGO_AS_ROOT) bench --locked --bench compare --bench scale --bench copies --bench changes --bench backups --bench database --bench admission
 ifdef DISK
 	DISK=$(DISK) cargo $(CARGO_AS_ROOT) bench --locked --bench lvm --bench mapping --bench topolvm
 else
@@ -84,11 +89,12 @@ else
 endif
 
 lint:
-	$(INSTALL_PACKAGES) cc:build-essential shellcheck:shellcheck
+	$(INSTALL_PACKAGES) cc:build-essential shellcheck:shellcheck /usr/bin/mypy:mypy /usr/bin/pyflakes3:pyflakes3 $(PYTHON_PACKAGES)
 	cargo fmt --check
-	cargo clippy --locked --all-targets -- -D warnings
-	cargo clippy --locked --test guest --test released -- -D warnings
+	cargo clippy --locked --bins --tests --benches --test guest --test released -- -D warnings
 	shellcheck -x .ci/run tests/e2e/lab/node-bin/* $$(git ls-files '*.sh')
+	/usr/bin/pyflakes3 scripts/*.py
+	/usr/bin/mypy --strict --cache-dir $(TARGET)/mypy scripts/*.py
 	cc -fsyntax-only -Wall -Wextra -Werror tests/faults/*.c
 	go -C sanity/spec vet .
 	CGO_ENABLED=0 go -C tests/conformance vet ./...
@@ -97,6 +103,7 @@ lint:
 	for source in generate certManager existing; do \
 	  helm lint --strict --quiet --kube-version 1.34.0 --set tls.source=$$source \
 	    --set snapshots.enabled=true,snapshots.groups=true,snapshots.metadata.enabled=true --set failover.requireAcknowledgement=true \
+	    --set-json 'stores=[{"name": "a", "url": "s3://b/c", "secret": "d"}, {"name": "e", "dir": "/f", "encrypted": false}]' \
 	    --set metrics.monitor=true,metrics.alerts=true,metrics.dashboard=true deploy/chart || exit; done
 	scripts/render-manifests.sh | diff deploy/kubernetes/berth.yaml -
 
@@ -107,10 +114,14 @@ tools:
 	$(INSTALL_PACKAGES) cc:build-essential mkfs.ext4:e2fsprogs mkfs.xfs:xfsprogs mkfs.btrfs:btrfs-progs
 
 test-tools: tools
-	$(INSTALL_PACKAGES) losetup:mount findmnt:util-linux fio:fio jq:jq script:bsdutils openssl:openssl prometheus:prometheus
+	$(INSTALL_PACKAGES) losetup:mount findmnt:util-linux fio:fio jq:jq script:bsdutils openssl:openssl prometheus:prometheus \
+	  rclone:rclone $(PYTHON_PACKAGES)
 
 api-server:
-	scripts/install-api-server.sh $(abspath $(TARGET))/api-server
+	scripts/install-from-conda.sh $(abspath $(TARGET))/api-server kube-apiserver:kubernetes-server=1.34 etcd:etcd
+
+s3-server:
+	scripts/install-from-conda.sh $(abspath $(TARGET))/s3-server minio:minio-server restic:restic
 
 lvm-tools: test-tools
 	$(INSTALL_PACKAGES) lvm:lvm2 thin_check:thin-provisioning-tools modprobe:kmod

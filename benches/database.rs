@@ -56,11 +56,6 @@ fn pause() {
     }
 }
 
-/// With the page cache under it, a pool would have only the costs of the CPU.
-fn bypass_cache(pool: &Path) {
-    run("losetup", &["--direct-io=on", &run("findmnt", &["-no", "SOURCE", text(pool)])]);
-}
-
 /// The rates after `share` and after `unshare`, over the rate before.
 fn around_sharing(path: &Path, pool: &Path, share: impl FnOnce(), unshare: impl FnOnce()) -> [f64; 2] {
     write_random(path, GI / 2);

@@ -20,6 +20,7 @@ for name in "$2" mke2fs e2fsck e2undo resize2fs dumpe2fs mkfs.xfs xfs_repair xfs
 done
 cp -L "${files[@]}" "$root/usr/bin/"
 cp /etc/mke2fs.conf "$root/etc/"
+cp -L --parents /etc/ssl/certs/ca-certificates.crt "$root" || lacks ca-certificates
 ln -sf mke2fs "$root/usr/bin/mkfs.ext4"
 for name in thin_dump thin_delta; do ln -sf thin_check "$root/usr/bin/$name"; done
 

@@ -11,7 +11,8 @@ use crate::{
     cluster::Address,
     linux::{MountFlags, MountTable},
     pool::{PoolSpec, decode_record, encode_record, read_config},
-    volume::{AccessType, Bytes, Filesystem, Parameters, Volume, VolumeId, parse_quantity},
+    store::StoreSpec,
+    volume::{AccessType, BackupId, Bytes, Filesystem, Parameters, Volume, VolumeId, parse_quantity},
 };
 
 const ID: &str = "v-5bce98f73f3ed0c8-37a8eec1-3e23e8160039594a-ee792b08b2fa0f9e";
@@ -88,6 +89,12 @@ proptest! {
     }
 
     #[test]
+    fn a_store_and_a_backups_id_are_taken_or_refused(store in text(&["a=s3://b/c,endpoint=https://d:1,region=e,caFile=/f"]), id in text(&["b-3e23e8160039594aee792b08b2fa0f9e-5bce98f73f3ed0c8-far"])) {
+        prop_assert!(store.parse::<StoreSpec>().err().is_none_or(|error| !error.to_string().contains(char::is_control)));
+        prop_assert!(id.parse::<BackupId>().ok().is_none_or(|parsed| parsed.to_string() == id));
+    }
+
+    #[test]
     fn a_configuration_gives_pools_or_names_its_file(bytes in mangled(&["pools:\r\n- name: a\r\n  lvm: vg\r\n  overcommit: 2\r\n  disks: [{model: 'S*', minSize: 1Ti}]\r\n- {name: b, dir: /b, nodes: [n*]}\r\n"])) {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, bytes).unwrap();
@@ -98,7 +105,7 @@ proptest! {
     }
 
     #[test]
-    fn a_parameter_is_taken_or_named(key in select(vec!["iops", "throughput", "provisioning", "keepDeletedFor", "failover", "mkfsOptions", "pool"]), value in text(&["5k", "100Mi", "Thin", "1d 2h", "durability", "-L 'a b' -m 1"])) {
+    fn a_parameter_is_taken_or_named(key in select(vec!["iops", "throughput", "provisioning", "keepDeletedFor", "failover", "mkfsOptions", "pool", "backupStore", "backupEvery", "backupKeep"]), value in text(&["5k", "100Mi", "Thin", "1d 2h", "durability", "-L 'a b' -m 1"])) {
         let parsed = Parameters::parse(AccessType::Mount(Filesystem::Ext4), &[(key.into(), value)].into(), &Default::default());
         prop_assert!(parsed.err().is_none_or(|error| error.to_string().contains(key)));
     }

@@ -1,6 +1,6 @@
 //! Berth: a CSI driver that turns the disks inside a node into volumes.
 //!
-//! Imports point one way: `cli`, `rpc`, `kubernetes`, `cluster`, `node`, `pool`, `linux`, `volume`.
+//! Imports point one way: `cli`, `rpc`, `kubernetes`, `cluster`, `node`, `store`, `pool`, `linux`, `volume`.
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod cli;
@@ -13,6 +13,7 @@ mod node;
 mod pool;
 mod proto;
 mod rpc;
+mod store;
 mod volume;
 
 fn main() -> std::process::ExitCode {

@@ -66,6 +66,11 @@ pub fn longest_write(file: &File, work: impl FnOnce()) -> f64 {
     })
 }
 
+/// With the page cache under it, a pool would have only the costs of the CPU.
+pub fn bypass_cache(pool: &Path) {
+    run("losetup", &["--direct-io=on", &run("findmnt", &["-no", "SOURCE", text(pool)])]);
+}
+
 /// A freeze waits for the filesystem's work in the background.
 pub fn settle(mount: &Path) {
     ["-f", "-u"].iter().for_each(|flag| drop(run("fsfreeze", &[flag, text(mount)])));

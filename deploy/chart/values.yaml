@@ -29,6 +29,17 @@ nodeGroups: []
 #    pools:
 #      - {name: default, lvm: berth, disks: [{model: "*Instance Storage*"}]}
 
+# Where backups go. Each gets a VolumeSnapshotClass, such as berth-offsite. docs/backups.md has the steps.
+stores: []
+#  - name: offsite
+#    url: s3://example-backups/prod   # or dir: a share that is mounted at this path on every node
+#    endpoint: https://s3.example.com # for a server other than Amazon's
+#    region: eu-west-1
+#    secret: offsite                  # with the keys `credentials` (AWS's file format), `passphrase` and `ca.crt`
+#    credentials: instance            # the role of the machine, or of node.serviceAccountName, in place of the first
+#    encrypted: true                  # false needs no passphrase
+#    privateCa: false                 # true needs ca.crt
+
 node:
   kubeletDir: /var/lib/kubelet
   # Where a node remembers its pools. Keep it off the disks of pools that are mounted separately.
@@ -46,6 +57,8 @@ node:
   abandonAfter: 1h
   # How long the trash keeps the old copy of a volume that has moved, and an orphan.
   keepOldCopiesFor: 168h
+  # One of yours that has a cloud role, for stores with `credentials: instance`. It needs no rights in Kubernetes.
+  serviceAccountName: ""
   nodeSelector: {}
   affinity: {}
   # For the agents. Drain guards have their own, so that autoscalers wait for them.
@@ -125,6 +138,8 @@ tls:
 
 networkPolicy:
   enabled: true
+  # Egress rules by which agents reach S3 stores, DNS included. Empty lets them reach everything, if there is such a store.
+  storeEgress: []
 
 storageClass:
   enabled: true

@@ -11,6 +11,18 @@ variable "pool" {
   default     = "default=dir:/var/lib/berth/pools/default"
 }
 
+variable "stores" {
+  description = "The stores for backups, each as for --store. A share must be mounted under disks_dir."
+  type        = list(string)
+  default     = []
+}
+
+variable "store_secrets" {
+  description = "Which of credentials, passphrase and ca the Variable nomad/jobs/berth/node/berth has for them."
+  type        = list(string)
+  default     = ["credentials", "passphrase"]
+}
+
 variable "state_dir" {
   type    = string
   default = "/var/lib/berth"
@@ -43,6 +55,10 @@ variable "controller_memory" {
 locals {
   running   = "{{ range $i, $s := nomadService \"berth-node\" }}{{ if $i }},{{ end }}{{ $s.Address }}:{{ $s.Port }}{{ end }}"
   tls_files = { "ca.crt" = "ca", "tls.crt" = "certificate", "tls.key" = "key" }
+
+  store_secrets = [for name in var.store_secrets : name if length(var.stores) > 0]
+  passphrase    = contains(var.store_secrets, "passphrase") ? ",passphraseFile=$${NOMAD_SECRETS_DIR}/store-passphrase" : ""
+  aws_variables = { credentials = "AWS_SHARED_CREDENTIALS_FILE", ca = "AWS_CA_BUNDLE" }
 }
 
 job "berth" {
@@ -69,14 +85,14 @@ job "berth" {
         image        = var.image
         privileged   = true
         network_mode = "host"
-        args = [
+        args = concat([
           "node",
           "--node-id=${node.unique.name}",
           "--listen=${NOMAD_ADDR_agent}",
           "--tls-dir=${NOMAD_SECRETS_DIR}",
           "--state-dir=${var.state_dir}",
           "--pool=${var.pool}",
-        ]
+        ], [for store in var.stores : "--store=${store}${local.passphrase}"])
         volumes = [
           "/dev:/dev",
           "/run/lock/lvm:/run/lock/lvm",
@@ -98,6 +114,18 @@ job "berth" {
           data        = "{{ with nomadVar \"nomad/jobs/berth/node\" }}{{ .${template.value} }}{{ end }}"
           destination = "secrets/${template.key}"
           change_mode = "noop"
+        }
+      }
+
+      env = { for name, variable in local.aws_variables : variable => "$${NOMAD_SECRETS_DIR}/store-${name}" if contains(local.store_secrets, name) }
+
+      dynamic "template" {
+        for_each = local.store_secrets
+        content {
+          data                 = "{{ with nomadVar \"nomad/jobs/berth/node/berth\" }}{{ .${template.value} }}{{ end }}"
+          destination          = "secrets/store-${template.value}"
+          change_mode          = "noop"
+          error_on_missing_key = true
         }
       }
 

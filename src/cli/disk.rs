@@ -30,7 +30,7 @@ pub fn run(args: ClientArgs<DiskCommand>) -> Outcome {
             Ok(Report::disks(&answer(client.admin().list_disks(berth::ListDisksRequest {}).await)?.disks))
         });
     }
-    let (node, Config { pools, warnings }) = site.read()?;
+    let (node, Config { pools, warnings, .. }) = site.read()?;
     warnings.iter().chain(pools.iter().flat_map(|pool| &pool.warnings)).for_each(super::warn);
     let node = Location::of(node.as_str());
     let disks: Vec<_> = survey_disks(&pools)?.into_iter().map(|verdict| rpc::disk(&node, verdict)).collect();

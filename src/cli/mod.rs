@@ -14,6 +14,7 @@ mod repair;
 mod serve;
 mod server;
 mod snapshot;
+mod store;
 mod sweep;
 mod table;
 mod top;
@@ -54,8 +55,10 @@ enum Command {
     },
     /// Create, inspect, change and mount volumes
     Volume(client::ClientArgs<volume::VolumeCommand>),
-    /// Take, inspect and delete snapshots
+    /// Take, inspect and delete snapshots and backups
     Snapshot(client::ClientArgs<snapshot::SnapshotCommand>),
+    /// Check a store of backups, and recover claims from it
+    Store(client::ClientArgs<store::StoreCommand>),
     /// Show what the sweeper makes of each volume and snapshot that has no Kubernetes object
     Sweep(sweep::SweepArgs),
     /// Check the kernel, tools, cgroups, mounts, pools and peers, and say how to mend what is wrong
@@ -91,6 +94,7 @@ pub fn run() -> ExitCode {
         Command::Certs { dir } => crate::cluster::write_certificates(&dir).map_err(Into::into),
         Command::Volume(args) => args.run(volume::run),
         Command::Snapshot(args) => args.run(snapshot::run),
+        Command::Store(args) => args.run(store::run),
         Command::StandByToThaw { milliseconds } => {
             freeze::stand_by(Duration::from_millis(milliseconds)).map_err(Into::into)
         }

@@ -23,10 +23,16 @@ pub async fn await_copy<T>(
 ) -> Outcome<T> {
     let style = ProgressStyle::with_template("{bar:30} {bytes} of {total_bytes}, {eta} left {wide_msg}")?;
     let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
+    let told = std::cell::Cell::new(String::new());
     let show = async || {
-        let berth::Volume { copying, problem, only_copying, .. } =
+        let berth::Volume { copying, problem, only_copying, backups, stored, .. } =
             client.detail_of(id_type, volume).await.ok()?.volume?;
-        copying.inspect(|progress| {
+        // A backup waits for its store for as long as that takes, so a script's log must say why.
+        if stored.and(copying).is_some() && !only_copying && bar.is_hidden() && told.replace(problem.clone()) != problem
+        {
+            super::warn(format!("the backup waits: {}", problem.escape_debug()));
+        }
+        copying.or(backups.and_then(|it| it.progress)).inspect(|progress| {
             bar.set_length(progress.total_bytes);
             bar.set_position(progress.done_bytes);
             bar.set_message(if only_copying { String::new() } else { problem.escape_debug().to_string() });

@@ -54,7 +54,7 @@ pub struct SiteArgs {
     /// This node's name [default: the host name]
     #[arg(long, value_name = "NAME")]
     node_id: Option<NodeId>,
-    /// A YAML file of pools, with the rules for the disks that they may claim
+    /// A YAML file of pools, with the rules for the disks that they may claim, and of stores
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
 }
@@ -101,7 +101,7 @@ impl ServeArgs {
         if !nix::unistd::geteuid().is_root() {
             return Err("serving volumes takes root, for loop devices and mounts".into());
         }
-        let (id, Config { pools: configured, mut warnings }) = self.site.read()?;
+        let (id, Config { pools: configured, stores, mut warnings }) = self.site.read()?;
         let state_dir = std::path::absolute(&self.state_dir)?;
         let mut pools = [self.pools.clone(), configured].concat();
         if pools.is_empty() && self.site.config.is_none() {
@@ -124,6 +124,7 @@ impl ServeArgs {
         Ok(Node::start(NodeConfig {
             id,
             pools,
+            stores: self.server.open_stores(stores)?,
             state_dir,
             workload_cgroup: self.workload_cgroup.clone(),
             longest_freeze: self.longest_freeze,

@@ -13,6 +13,8 @@ use super::{DEFAULT_ENDPOINT, Outcome, metrics};
 use crate::{
     cluster::Address,
     rpc::{Calls, DriverName, Endpoint},
+    store::{StoreSpec, Stores},
+    volume::{Map, Quoted},
 };
 
 /// The async threads only pass messages, so a machine with many cores needs no more.
@@ -34,6 +36,11 @@ pub struct ServerArgs {
     /// The name that StorageClasses give as their provisioner
     #[arg(long, default_value = "berth.csi.local", value_name = "NAME")]
     pub driver_name: DriverName,
+    /// A store for backups, then any of ,passphraseFile=PATH ,endpoint=URL ,region=R ,caFile=PATH
+    /// ,credentialsFile=PATH ,credentials=instance. Repeat it for more stores
+    // Parsed later, since clap would repeat a wrong value, and with it a key that someone has put there.
+    #[arg(long = "store", value_name = "NAME=s3://BUCKET/PREFIX|NAME=dir:PATH")]
+    stores: Vec<String>,
     /// Serve Prometheus metrics at /metrics
     #[arg(long, value_name = "HOST:PORT")]
     metrics_listen: Option<Address>,
@@ -45,6 +52,16 @@ pub struct ServerArgs {
 }
 
 impl ServerArgs {
+    /// `configured` are the entries of the configuration file.
+    pub fn open_stores(&self, configured: Vec<Map>) -> Outcome<Stores> {
+        let of_flags = self.stores.iter().map(|text| text.parse().map_err(|why| format!("--store: {why}")));
+        let entry = |entry: Map| {
+            let name = entry.get("name").cloned().unwrap_or_default();
+            StoreSpec::from_entry(entry).map_err(|why| format!("store {} in the configuration: {why}", Quoted(&name)))
+        };
+        Ok(Stores::open(of_flags.chain(configured.into_iter().map(entry)).collect::<Result<_, _>>()?)?)
+    }
+
     pub async fn serve_metrics(&self, registry: Registry) -> Outcome {
         if let Some(address) = &self.metrics_listen {
             tokio::spawn(metrics::serve(address.listen().await?, registry));

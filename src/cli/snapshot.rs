@@ -7,13 +7,14 @@ use tonic::{Code, Status};
 use super::{
     Outcome,
     client::{Client, Refused, answer},
-    output::Report,
+    output::{Report, volume_name},
     progress::await_copy,
+    store,
     volume::{key_and_value, to_map},
 };
 use crate::{
     proto::{berth, csi},
-    volume::{IdType, Map, VolumeName},
+    volume::{BackupId, IdType, Map, Quoted, VolumeId, VolumeName},
 };
 
 #[derive(Subcommand)]
@@ -27,16 +28,22 @@ pub enum SnapshotCommand {
         /// provisioning=thin books the snapshot's data, and not its volume's size
         #[arg(short, long = "parameter", value_name = "KEY=VALUE", value_parser = key_and_value)]
         parameters: Vec<(String, String)>,
+        /// Make it a backup in this store. Short for -p store=NAME
+        #[arg(long, value_name = "NAME")]
+        store: Option<String>,
     },
     /// List the snapshots
     List {
         /// Only those of this volume
         #[arg(long)]
         volume: Option<String>,
+        /// The backups in this store instead
+        #[arg(long, value_name = "NAME")]
+        store: Option<String>,
     },
-    /// Show a snapshot or a group
+    /// Show a snapshot, a backup or a group
     Get(Which),
-    /// Delete a snapshot or a group. Volumes that were restored from it keep their data
+    /// Delete a snapshot, a backup or a group. Volumes that were restored from it keep their data
     Delete(Which),
     /// List the byte ranges in which two snapshots of one volume may differ
     Diff { base: String, target: String },
@@ -44,7 +51,7 @@ pub enum SnapshotCommand {
 
 #[derive(Args)]
 pub struct Which {
-    /// The name or id of a snapshot, or else of a group
+    /// The name or id of a snapshot, or else of a group or a backup
     snapshot: String,
 }
 
@@ -55,11 +62,20 @@ enum Found {
 
 pub async fn run(client: &Client, command: SnapshotCommand) -> Outcome<Report> {
     match command {
-        SnapshotCommand::Create { name, volumes, parameters } => match &volumes[..] {
-            [volume] => Ok(Report::snapshot(&create(client, name, volume, to_map(parameters)).await?)),
-            _ => create_group(client, name, &volumes, to_map(parameters)).await,
-        },
-        SnapshotCommand::List { volume } => {
+        SnapshotCommand::Create { name, volumes, parameters, store } => {
+            let parameters = to_map(parameters.into_iter().chain(store.map(|store| ("store".into(), store))));
+            match &volumes[..] {
+                [volume] => Ok(Report::snapshot(&create(client, name, volume, parameters).await?)),
+                _ => create_group(client, name, &volumes, parameters).await,
+            }
+        }
+        SnapshotCommand::List { volume, store: Some(store) } => {
+            let mut all = store::backups(client, &store, "").await?;
+            // The volume may be gone, so its name is not looked up.
+            all.retain(|it| volume.as_ref().is_none_or(|which| *which == it.source || which == volume_name(it)));
+            Ok(Report::backups(&all))
+        }
+        SnapshotCommand::List { volume, store: None } => {
             let source = match volume {
                 Some(volume) => client.id(IdType::Volume, &volume).await?.into(),
                 None => String::new(),
@@ -81,7 +97,12 @@ pub async fn create(client: &Client, name: String, volume: &str, parameters: Map
     let source_volume_id = client.id(IdType::Volume, volume).await?.into();
     let request = csi::CreateSnapshotRequest { name, source_volume_id, parameters };
     let take = async || answer(client.controller().create_snapshot(request.clone()).await);
-    let taken = await_copy(client, IdType::Snapshot, &request.name, take).await?.snapshot.unwrap_or_default();
+    // A backup may have no snapshot to show its progress.
+    let (id_type, shown) = match request.parameters.contains_key("store") {
+        true => (IdType::Volume, &request.source_volume_id),
+        false => (IdType::Snapshot, &request.name),
+    };
+    let taken = await_copy(client, id_type, shown, take).await?.snapshot.unwrap_or_default();
     await_whole(client, &taken.snapshot_id).await
 }
 
@@ -115,14 +136,53 @@ async fn await_whole(client: &Client, id: &str) -> Outcome<berth::VolumeDetail> 
     await_copy(client, IdType::Snapshot, id, look).await
 }
 
+/// The snapshot that a backup is made from has the backup's name, and is found only by its id.
 async fn find(client: &Client, which: &str) -> Outcome<Found> {
+    let backup_of = |it: &berth::Volume| it.backups.clone().map(|it| it.serves).filter(|id| !id.is_empty());
+    let is_id =
+        which.parse::<VolumeId>().is_ok_and(|id| id.id_type() == IdType::Snapshot) || which.parse::<BackupId>().is_ok();
     let absent = match client.detail_of(IdType::Snapshot, which).await {
-        Err(absent) if absent.0.code() == Code::NotFound => absent,
-        other => return Ok(Found::Snapshot(other?.into())),
+        // A backup outlives its node.
+        Err(absent) if matches!(absent.0.code(), Code::NotFound | Code::Unavailable) && !is_id => absent,
+        other => {
+            let found = other?;
+            return Ok(Found::Snapshot(match found.volume.as_ref().filter(|_| !is_id).and_then(backup_of) {
+                Some(backup) => client.detail_of(IdType::Snapshot, &backup).await?.into(),
+                None => found.into(),
+            }));
+        }
     };
-    let mut members = client.list(IdType::Snapshot, Default::default()).await?;
-    members.retain(|member| member.group == which || member.group_name == which);
-    if members.is_empty() { Err(absent.into()) } else { Ok(Found::Group(members)) }
+    let mut found = client.list(IdType::Snapshot, Default::default()).await?;
+    if found.iter().any(|it| it.name == which && backup_of(it).is_none()) {
+        return Err(absent.into());
+    }
+    found.retain(|member| (member.group == which || member.group_name == which) && backup_of(member).is_none());
+    if found.is_empty() {
+        found = store::named(client, which).await?;
+    }
+    match &found[..] {
+        [] => Err(absent.into()),
+        [only] if only.group.is_empty() => {
+            Ok(Found::Snapshot(berth::VolumeDetail { volume: found.pop(), ..Default::default() }.into()))
+        }
+        [first, ..] if found.iter().all(|it| !it.group.is_empty() && it.group == first.group) => {
+            Ok(Found::Group(found))
+        }
+        _ => {
+            let ids: Vec<_> = found.iter().map(|it| if it.group.is_empty() { &*it.id } else { &it.group }).collect();
+            Err(format!("several backups are called {}; name one of {}", Quoted(which), ids.join(", ")).into())
+        }
+    }
+}
+
+pub async fn find_one(client: &Client, which: &str) -> Outcome<berth::Volume> {
+    match find(client, which).await? {
+        Found::Snapshot(detail) => Ok(detail.volume.unwrap_or_default()),
+        Found::Group(members) => {
+            let ids: Vec<_> = members.iter().map(|member| format!("{} ({})", member.id, member.name)).collect();
+            Err(format!("{} is a group; name one of {}", Quoted(which), ids.join(", ")).into())
+        }
+    }
 }
 
 async fn delete(client: &Client, found: Found) -> Outcome<Report> {

@@ -35,7 +35,7 @@ pub struct UndeleteArgs {
     access_mode: String,
 }
 
-fn claim(text: &str) -> Outcome<String> {
+pub fn claim(text: &str) -> Outcome<String> {
     let is_whole = |(namespace, name): &(&str, &str)| !namespace.is_empty() && !name.is_empty();
     Ok(text.split_once('/').filter(is_whole).map(|_| text.into()).ok_or("write a claim as NAMESPACE/NAME")?)
 }

@@ -10,7 +10,7 @@ use super::{
     mount::{self, MountArgs, capability},
     output::Report,
     progress::await_copy,
-    repair,
+    repair, snapshot,
     trash::{self, UndeleteArgs},
 };
 use crate::{
@@ -36,7 +36,7 @@ pub enum VolumeCommand {
     },
     /// Show a volume, its effective parameters and its mounts
     Get(Which),
-    /// Change provisioning or I/O limits: all that is named, or nothing
+    /// Change provisioning, I/O limits or the backup schedule: all that is named, or nothing
     Modify {
         #[command(flatten)]
         which: Which,
@@ -101,7 +101,7 @@ pub struct CreateArgs {
     /// ext4, xfs or btrfs [default: ext4, or the source's]
     #[arg(long, value_name = "TYPE")]
     fs: Option<String>,
-    /// Restore this snapshot, by name or id
+    /// Restore this snapshot or backup, by name or id
     #[arg(long, value_name = "SNAPSHOT")]
     from_snapshot: Option<String>,
     /// Clone this volume, by name or id
@@ -192,9 +192,12 @@ async fn create(client: &Client, args: CreateArgs) -> Outcome<String> {
     let named = args.from_snapshot.map(|it| (IdType::Snapshot, it)).or(args.from_volume.map(|it| (IdType::Volume, it)));
     let (mut source, mut is_block) = (None, args.block);
     if let Some((id_type, which)) = named {
-        let found = client.detail_of(id_type, &which).await?.volume.unwrap_or_default();
+        let found = match id_type {
+            IdType::Snapshot => snapshot::find_one(client, &which).await?,
+            _ => client.detail(&which).await?.volume.unwrap_or_default(),
+        };
         is_block |= args.fs.is_none() && found.kind == "block";
-        source = Some(content_source(found.id.parse()?));
+        source = content_source(found.id);
     }
     let requisite: Vec<_> = args.node.iter().map(|node| topology(node)).collect();
     let request = csi::CreateVolumeRequest {

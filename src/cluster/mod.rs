@@ -24,13 +24,13 @@ pub use listener::Listener;
 pub use name_holds::NameHolds;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 pub use protocol::{CreateCall, Replacement, Verdict, VerdictKind};
-pub use reports::{CopyState, Holding, PoolReport, VolumeReport};
+pub use reports::{BackupStatus, CopyState, Holding, PoolReport, VolumeReport};
 pub use tls::{Credentials, Identity};
 use tokio::{sync::mpsc, task::JoinSet, time::timeout};
 
 use crate::{
     node::Locks,
-    volume::{Bytes, IdType, Location, PoolName, Provisioning, Segment, VolumeId, VolumeName},
+    volume::{Bytes, IdType, Location, PoolName, Provisioning, Segment, StoreName, VolumeId, VolumeName},
 };
 
 /// For a node with a hung disk, which still answers pings.
@@ -51,6 +51,8 @@ pub enum RouteError {
         "accessibility_requirements allow no node that has the pool \"{0}\"; allow such a node, or see `berth pool list` for another pool"
     )]
     NoNode(PoolName),
+    #[error("no node has the store \"{0}\"; name it with --store, or in the configuration file")]
+    NoStore(StoreName),
     #[error("the pool \"{pool}\" on the node {node} cannot take the volume: {why}")]
     Unfit { node: Location, pool: PoolName, why: String },
     #[error(transparent)]

@@ -53,6 +53,14 @@ pub fn plan(
         .filter(|(node, state)| topology.allows(node) && (state.has_pool(pool) || !pool_may_exist))
         .map(|(node, state)| (node, state.available(pool, provisioning)))
         .collect();
+    // Where no allowed node has a store that it needs, one of them says so.
+    let stores = [request.backup_id().map(|id| id.store), request.parameters.settings().backups.store];
+    let has_stores = |node: &Location| {
+        directory.node(node).is_some_and(|it| stores.iter().flatten().all(|name| it.stores.contains(name)))
+    };
+    if allowed.iter().any(|(node, _)| has_stores(node)) {
+        allowed.retain(|(node, _)| has_stores(node));
+    }
     // Beside its source, a copy needs no transfer and can share blocks.
     let source = request.source_id().and_then(|source| directory.volume(source));
     let home = source.map(|source| &source.holder);

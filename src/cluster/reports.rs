@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::protocol::{PoolFigures, WireReason};
 use crate::volume::{
-    Bytes, Generation, KernelVersion, Location, Map, Needs, Owner, PoolName, Problem, Reason, SectorSize, Version,
-    VolumeId, VolumeName,
+    BackupId, Bytes, Generation, KernelVersion, Location, Map, Needs, Owner, PoolName, Problem, Reason, SectorSize,
+    StoreName, Version, VolumeId, VolumeName,
 };
 
 /// One node's copy of a volume or snapshot. A controller keeps one for each, so what is rare is boxed.
@@ -39,6 +39,7 @@ pub struct VolumeReport {
     pub group: Option<Box<Group>>,
     pub deleted: Option<Box<Deleted>>,
     pub cost: Option<Box<SnapshotCost>>,
+    pub backups: Option<Box<BackupStatus>>,
     pub is_temporary: bool,
     pub is_untouched: bool,
     pub is_condemned: bool,
@@ -77,6 +78,18 @@ pub struct SnapshotCost {
     pub pause_micros: Option<u32>,
     /// If it is thin.
     pub booked: Option<Bytes>,
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub struct BackupStatus {
+    pub restored_from: Option<BackupId>,
+    /// With its time.
+    pub last: Option<(BackupId, u64)>,
+    pub running: Option<(BackupId, Progress)>,
+    pub failure: Option<String>,
+    /// Of a snapshot: the backup that is made from it.
+    pub serves: Option<BackupId>,
+    pub is_unknown_to_store: bool,
 }
 
 #[derive(Clone)]
@@ -191,6 +204,7 @@ pub struct Update {
     pub homes: Vec<Location>,
     pub revision: u64,
     pub pools: Vec<PoolReport>,
+    pub stores: Vec<StoreName>,
     pub changed: Vec<VolumeReport>,
     pub removed: Vec<VolumeId>,
 }

@@ -2,6 +2,7 @@
 
 mod admission;
 mod api;
+mod backups;
 mod caches;
 mod discovery;
 mod events;
@@ -129,6 +130,7 @@ impl Kubernetes {
             options: sweeps,
             meters: sweep::Meters::new(registry),
         });
+        tokio::spawn(backups::report(cluster.clone(), caches.clone(), events.clone()));
         let upkeep = Upkeep {
             cluster,
             caches: caches.clone(),

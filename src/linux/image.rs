@@ -37,7 +37,8 @@ impl Default for Buffer {
 }
 
 impl Buffer {
-    fn first(&mut self, length: u64) -> Result<&mut [u8], Errno> {
+    /// The same bytes at each call.
+    pub fn first(&mut self, length: u64) -> Result<&mut [u8], Errno> {
         let start = self.0.as_ptr().align_offset(SECTOR);
         let length = usize::try_from(length).ok().filter(|length| *length <= LARGEST_IO);
         length.and_then(|length| self.0.get_mut(start..start + length)).ok_or(Errno::EMSGSIZE)

@@ -7,6 +7,7 @@ use nix::errno::Errno;
 use crate::{
     linux::{SysError, filesystem::FormatError, mount::MountError},
     pool::{OpenError, PoolError},
+    store::StoreError,
     volume::{
         AccessType, Bytes, Filesystem, IdType, Location, Misfit, Mismatch, Owner, ParameterError, PoolName, Progress,
         SizeError, Unmet, Volume, VolumeId, VolumeName, did_you_mean,
@@ -41,7 +42,7 @@ pub enum NodeError {
     // It conflicts with what exists.
     #[error("the volume {name} exists and differs in {mismatch}; repeat the first request, or choose another name")]
     Incompatible { name: VolumeName, mismatch: Mismatch },
-    #[error("the snapshot {0} exists, and is of another volume or group; choose another name")]
+    #[error("the snapshot {0} exists, and is of another volume, group or store; choose another name")]
     SnapshotOfAnother(VolumeName),
     #[error("the snapshot {name} exists, and was taken {} provisioning=thin; ask for that, or choose another name", if *is_thin { "with" } else { "without" })]
     SnapshotProvisioning { name: VolumeName, is_thin: bool },
@@ -52,6 +53,8 @@ pub enum NodeError {
     BaseElsewhere,
     #[error("the snapshot has failed, and is never cut again: {0}; delete it and take another")]
     SnapshotFailed(String),
+    #[error("the backup cannot be used: {0}; delete it and take another")]
+    BackupFailed(String),
     #[error(
         "the volume is mounted at {0:?} with another access mode, other flags or another readonly setting; unmount it there first"
     )]
@@ -110,6 +113,8 @@ pub enum NodeError {
     Busy,
     #[error("the volume is not whole yet: {} of {} is copied{}; ask again", .0.done.round_down(Bytes::FINEST_STEP), .0.total, .1.as_ref().map(|why| format!(", and then {why}")).unwrap_or_default())]
     Copying(Progress, Option<String>),
+    #[error("the backup is not whole yet: {0}")]
+    BackupWaits(String),
     /// With the half-made copy that is here, if any.
     #[error("the source is on another node, and only the controller can have it sent here")]
     NeedsTicket(Option<(VolumeId, Progress)>),
@@ -141,6 +146,10 @@ pub enum NodeError {
     Interrupted,
     #[error("an earlier call of this kind has not returned; one of the node's disks may hang, so see `berth doctor`")]
     Stalled,
+
+    // Any of those.
+    #[error(transparent)]
+    Store(#[from] StoreError),
 
     // Something failed, and was undone.
     #[error(transparent)]

@@ -15,14 +15,17 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use access::UseBook;
 pub use access::{BadPath, Capability, MountPoint};
-pub use copy::{Bandwidth, Changes, GroupSnapshot, Job, Offer, Piece, Remote, RemoteView, Sink, Target, View};
-use copy::{Freezer, Jobs};
+pub use copy::{
+    BackupActivity, BackupRequest, Bandwidth, Changes, GroupSnapshot, Job, Offer, Piece, Remote, RemoteView, Sink,
+    Target, View,
+};
+use copy::{Backups, Freezer, Jobs};
 pub use error::NodeError;
 pub use lifecycle::{FilesystemReport, Holding, Reclaim};
 pub use locks::{Guard, Locks};
 pub use observe::{
     Check, Checkup, Detail, Level, PoolReport, PoolState, PoolTrouble, Reading, Seen, Summary, Traffic, Update, Usage,
-    examine_machine,
+    examine_machine, examine_stores,
 };
 pub use pools::NameLock;
 use pools::{OpenPool, Pools};
@@ -32,6 +35,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     linux::{CgroupName, LoopStock, SysError, Throttle},
     pool::{Host, Memory, OpenError, PoolSpec},
+    store::Stores,
     volume::{Location, NodeId, PoolName, State, Volume, VolumeId},
 };
 
@@ -40,6 +44,7 @@ const MOST_LISTINGS: usize = 4;
 pub struct NodeConfig {
     pub id: NodeId,
     pub pools: Vec<PoolSpec>,
+    pub stores: Stores,
     /// Holds what must be known while a pool's disk is away.
     pub state_dir: PathBuf,
     pub workload_cgroup: Option<CgroupName>,
@@ -75,6 +80,7 @@ pub struct Node {
     throttle: Arc<Throttle>,
     pub freezer: Freezer,
     jobs: Jobs,
+    pub backups: Backups,
     /// Each listing of changed ranges takes a thread and a map.
     listings: Arc<Semaphore>,
     abandon_after: Duration,
@@ -106,6 +112,7 @@ impl Node {
             throttle: Throttle::start(config.workload_cgroup)?,
             freezer,
             jobs: Jobs::default(),
+            backups: Backups::new(config.stores),
             listings: Semaphore::new(MOST_LISTINGS).into(),
             abandon_after: config.abandon_after,
             keep_old_copies_for: config.keep_old_copies_for,

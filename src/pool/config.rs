@@ -1,4 +1,4 @@
-//! The configuration file: pools, the disks they may claim, and the nodes they are for.
+//! The configuration file: pools, the disks they may claim, the nodes they are for, and stores.
 
 use std::{
     collections::BTreeMap,
@@ -16,7 +16,7 @@ use super::{
     node_patterns::NodePatterns,
     spec::{BadPoolSpec, warning_of_size},
 };
-use crate::volume::{Bytes, NodeId, Quoted, parse_quantity};
+use crate::volume::{Bytes, Map, NodeId, Quoted, parse_quantity};
 
 #[derive(Debug, thiserror::Error)]
 #[error("{path:?}: {fault}")]
@@ -31,6 +31,8 @@ enum Fault {
     Unreadable(#[from] std::io::Error),
     #[error("it is not UTF-8 text; save it as UTF-8")]
     Encoding,
+    #[error("it has neither pools nor stores")]
+    Empty,
     #[error(transparent)]
     Yaml(#[from] Box<serde_saphyr::Error>),
     #[error("pool {}: {fault}", Quoted(.pool))]
@@ -54,8 +56,10 @@ enum PoolFault {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct File {
-    #[serde(deserialize_with = "Option::deserialize")]
+    #[serde(default, deserialize_with = "section")]
     pools: Option<Vec<PoolEntry>>,
+    #[serde(default, deserialize_with = "section")]
+    stores: Option<Vec<BTreeMap<String, Option<String>>>>,
 }
 
 #[derive(Deserialize)]
@@ -86,6 +90,11 @@ struct RuleEntry {
     max_size: Option<String>,
     #[serde(default, deserialize_with = "given")]
     rotational: Option<bool>,
+}
+
+/// `Some` if it is there, even with no entry.
+fn section<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(from: D) -> Result<Option<Vec<T>>, D::Error> {
+    Ok(Some(Option::deserialize(from)?.unwrap_or_default()))
 }
 
 /// A condition with no value is an error: dropping it would widen the rule.
@@ -165,6 +174,8 @@ impl PoolEntry {
 pub struct Config {
     /// This node's. Of several entries with one name, the first that is for this node counts.
     pub pools: Vec<PoolSpec>,
+    /// As they are written.
+    pub stores: Vec<Map>,
     /// About which nodes get which pools. Each pool has the others.
     pub warnings: Vec<String>,
 }
@@ -177,13 +188,18 @@ pub fn read_config(path: &Path, node: &NodeId) -> Result<Config, ConfigError> {
 fn parse(bytes: &[u8], node: &NodeId) -> Result<Config, Fault> {
     let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0')).ok_or(Fault::Encoding)?;
     let file: File = serde_saphyr::from_str(text.trim_start_matches('\u{feff}')).map_err(Box::new)?;
-    let Config { mut pools, mut warnings } = Config::default();
+    if file.pools.is_none() && file.stores.is_none() {
+        return Err(Fault::Empty);
+    }
+    let values =
+        |entry: BTreeMap<_, Option<_>>| entry.into_iter().map(|(key, it)| (key, it.unwrap_or_default())).collect();
+    let (mut pools, mut warnings) = (Vec::<PoolSpec>::new(), Vec::new());
     for entry in file.pools.unwrap_or_default() {
         let pool = entry.name.clone();
         let spec = entry.parse(node, &mut warnings).map_err(|fault| Fault::Pool { pool, fault })?;
         pools.extend(spec.filter(|spec| pools.iter().all(|earlier| earlier.name != spec.name)));
     }
-    Ok(Config { pools, warnings })
+    Ok(Config { pools, stores: file.stores.into_iter().flatten().map(values).collect(), warnings })
 }
 
 #[cfg(test)]

@@ -33,7 +33,9 @@ use crate::{
         image::Image,
         mapper,
     },
-    volume::{AccessType, Bytes, Filesystem, Location, Owner, PoolTag, SectorSize, Version, Volume, VolumeId},
+    volume::{
+        AccessType, Bytes, Filesystem, Location, Owner, PoolTag, Provisioning, SectorSize, Version, Volume, VolumeId,
+    },
 };
 
 /// What the pools of one node share.
@@ -235,6 +237,15 @@ pub trait Views {
         copy: &Volume,
         ledger: &'a Ledger,
     ) -> Result<Option<Box<dyn Cut + 'a>>, PoolError>;
+    /// The same for a view that no copy is made from.
+    fn prepare_view<'a>(
+        &'a self,
+        source: &Volume,
+        view: Version,
+        ledger: &'a Ledger,
+    ) -> Result<Option<Box<dyn Cut + 'a>>, PoolError>;
+    /// The least that a snapshot must book to share the blocks of `source`. `None` if none can.
+    fn sharing_provisioning(&self, source: &Volume) -> Option<Provisioning>;
     fn views(&self) -> Vec<Version>;
     /// `None` if it is gone.
     fn open_view(&self, view: Version, source: &Volume) -> Result<Option<Image>, SysError>;

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     cluster::RouteError,
     proto::{berth, csi},
-    volume::{IdType, Location, Reason, VolumeId, VolumeName},
+    volume::{BackupId, IdType, Location, Reason, VolumeId, VolumeName},
 };
 
 pub trait Catalogue {
@@ -23,6 +23,14 @@ pub trait Catalogue {
     async fn page(&self, page: Page, node: Option<Location>) -> Result<Listed, Refusal>;
     async fn resolve(&self, id_type: IdType, name: VolumeName) -> Result<VolumeId, Refusal>;
     async fn detail(&self, id: VolumeId) -> Result<berth::VolumeDetail, Refusal>;
+    async fn backup(&self, id: &BackupId) -> Result<berth::Volume, Refusal>;
+
+    async fn snapshot_or_backup(&self, id: &str) -> Result<berth::Volume, Refusal> {
+        match id.parse() {
+            Ok(backup) => self.backup(&backup).await,
+            Err(_) => self.known(request::snapshot_id(id)?).await,
+        }
+    }
 
     async fn known(&self, id: VolumeId) -> Result<berth::Volume, Refusal> {
         Ok(self.detail(id).await?.volume.unwrap_or_default())
@@ -77,7 +85,7 @@ pub trait Catalogue {
 
     async fn answer_get_snapshot(&self, snapshot_id: &str) -> Reply<csi::GetSnapshotResponse> {
         let work = async {
-            let known = self.known(request::snapshot_id(snapshot_id)?).await?;
+            let known = self.snapshot_or_backup(snapshot_id).await?;
             Ok(csi::GetSnapshotResponse { snapshot: Some(reply::snapshot(known)) })
         };
         self.calls().read("GetSnapshot", snapshot_id, work).await
@@ -90,8 +98,8 @@ pub trait Catalogue {
             if snapshot_id.is_empty() {
                 return Ok(reply::snapshots(self.page(page, None).await?));
             }
-            // An empty list says that it is absent, which only its node can know.
-            let found = match async { self.known(request::snapshot_id(snapshot_id)?).await }.await {
+            // An empty list says that it is absent, which only its node or store can know.
+            let found = match self.snapshot_or_backup(snapshot_id).await {
                 Err(refusal) if refusal.code() == Code::NotFound => None,
                 other => Some(other?).filter(|known| source.is_empty() || known.source == *source),
             };
@@ -118,6 +126,9 @@ pub trait Catalogue {
     /// `which` is an id or a name.
     async fn answer_admin_get(&self, method: &'static str, id_type: IdType, which: &str) -> Reply<berth::VolumeDetail> {
         let work = async {
+            if let Some(backup) = which.parse().ok().filter(|_| id_type == IdType::Snapshot) {
+                return Ok(berth::VolumeDetail { volume: Some(self.backup(&backup).await?), ..Default::default() });
+            }
             let id = match VolumeId::parse_as(id_type, which) {
                 Some(id) => id,
                 None => self.resolve(id_type, which.parse().map_err(RequestError::Name)?).await?,

@@ -1,6 +1,9 @@
 //! The metrics that are read off a node or a cluster at each scrape.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use prometheus_client::{collector::Collector, encoding::DescriptorEncoder, metrics::MetricType};
 
@@ -10,6 +13,7 @@ use crate::{
     linux::Counters,
     node::{Checkup, Node, PoolReport, Reading, Summary, Traffic},
     proto::berth,
+    store::Stores,
     volume::{IdType, LimitKind, Volume},
 };
 
@@ -109,6 +113,18 @@ fn volume_gauges(encoder: &mut DescriptorEncoder, all: &[Reading]) -> fmt::Resul
     gauge(("volume_pending_growth_bytes", "What its filesystem has yet to grow by"), |it| {
         it.summary.record.as_ref()?.pending_growth().map(|bytes| bytes.0)
     })?;
+    gauge(("volume_last_backup_timestamp_seconds", "The time of its newest backup that is whole"), |it| {
+        Some(it.summary.record.as_ref()?.last_backup.as_ref()?.unix_nanos / 1_000_000_000)
+    })?;
+    gauge(("volume_backup_due_timestamp_seconds", "When its schedule wants the next backup"), |it| {
+        Some(it.summary.record.as_ref().filter(|it| it.state().is_ready())?.backup_due_unix_nanos()? / 1_000_000_000)
+    })?;
+    gauge(("volume_backup_interval_seconds", "Its backupEvery"), |it| {
+        Some(it.summary.record.as_ref()?.settings.backups.every_seconds).filter(|every| *every > 0)
+    })?;
+    gauge(("volume_backup_remaining_bytes", "The part of it that a running backup has yet to pass"), |it| {
+        it.summary.backups.as_ref()?.running.as_ref().map(|(_, done, total)| total.minus(*done).0)
+    })?;
     for (name, kinds) in [
         ("volume_limit_iops", [LimitKind::ReadIops, LimitKind::WriteIops]),
         ("volume_limit_bytes_per_second", [LimitKind::ReadThroughput, LimitKind::WriteThroughput]),
@@ -119,6 +135,17 @@ fn volume_gauges(encoder: &mut DescriptorEncoder, all: &[Reading]) -> fmt::Resul
         emit(encoder, MetricType::Gauge, (name, "Absent if unlimited"), samples)?;
     }
     Ok(())
+}
+
+fn store_counters(encoder: &mut DescriptorEncoder, stores: &Stores) -> fmt::Result {
+    let all = || stores.iter().map(|store| (vec![("store", store.spec.name.to_string())], store.meters()));
+    let bytes = all().flat_map(|(labels, it)| {
+        [("sent", &it.sent_bytes), ("received", &it.received_bytes)]
+            .map(|(direction, count)| (with(labels.clone(), "direction", direction), count.load(Relaxed)))
+    });
+    emit(encoder, MetricType::Counter, ("store_bytes", "Objects to and from the store"), bytes)?;
+    let failures = all().map(|(labels, it)| (labels, it.failures.load(Relaxed)));
+    emit(encoder, MetricType::Counter, ("store_failures", "Requests that failed after their retries"), failures)
 }
 
 fn traffic_counters(encoder: &mut DescriptorEncoder, attached: &[Traffic]) -> fmt::Result {
@@ -150,6 +177,7 @@ impl Collector for NodeMetrics {
             "The part of its source that an unfinished snapshot, clone or move has yet to pass",
         );
         emit(&mut encoder, MetricType::Gauge, about, left.map(|(labels, it)| (labels, it.total.minus(it.done).0)))?;
+        store_counters(&mut encoder, &self.0.backups.stores)?;
         traffic_counters(&mut encoder, &self.0.traffic().unwrap_or_default())
     }
 }

@@ -1,6 +1,7 @@
 //! The gRPC edge: protobuf in, typed requests out, and one exhaustive map from errors to codes.
 
 mod admin;
+mod backups;
 mod call;
 mod catalogue;
 mod csi;

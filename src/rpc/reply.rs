@@ -5,7 +5,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::page::Listed;
+use super::{backups, page::Listed};
 use crate::{
     linux::{Counters, filesystem},
     node::{Check, Detail, FilesystemReport, Offer, PoolReport, PoolState, Summary, Traffic},
@@ -14,7 +14,7 @@ use crate::{
         berth,
         csi::{self, controller_service_capability as capability},
     },
-    volume::{Bytes, Cause, IdType, Location, Provisioning, Repair, State, TOPOLOGY_KEY, Volume, VolumeId},
+    volume::{BackupId, Bytes, Cause, IdType, Location, Provisioning, Repair, State, TOPOLOGY_KEY, Volume, VolumeId},
 };
 
 pub fn topology(node: &str) -> csi::Topology {
@@ -27,18 +27,20 @@ pub fn volume(known: berth::Volume) -> csi::Volume {
         capacity_bytes: Bytes(known.size_bytes).signed(),
         accessible_topology: known.custody.is_none().then(|| topology(&known.node)).into_iter().collect(),
         volume_context: known.custody.map(|custody| custody.context).unwrap_or_default(),
-        content_source: known.source.parse().ok().map(content_source),
+        content_source: content_source(known.source),
         volume_id: known.id,
     }
 }
 
-pub fn content_source(id: VolumeId) -> csi::VolumeContentSource {
+/// `None` for what is no id.
+pub fn content_source(id: String) -> Option<csi::VolumeContentSource> {
     use csi::volume_content_source::{SnapshotSource, Type, VolumeSource};
-    let source = match id.id_type() {
-        IdType::Snapshot => Type::Snapshot(SnapshotSource { snapshot_id: id.into() }),
-        IdType::Volume | IdType::Trash | IdType::Group => Type::Volume(VolumeSource { volume_id: id.into() }),
+    let id_type = id.parse::<BackupId>().map(|_| IdType::Snapshot).or(id.parse().map(|id: VolumeId| id.id_type()));
+    let source = match id_type.ok()? {
+        IdType::Snapshot => Type::Snapshot(SnapshotSource { snapshot_id: id }),
+        IdType::Volume | IdType::Trash | IdType::Group => Type::Volume(VolumeSource { volume_id: id }),
     };
-    csi::VolumeContentSource { r#type: Some(source) }
+    Some(csi::VolumeContentSource { r#type: Some(source) })
 }
 
 pub fn snapshot(known: berth::Volume) -> csi::Snapshot {
@@ -143,7 +145,7 @@ pub fn record(record: &Volume) -> berth::Volume {
         booked_bytes: record.booked_size.map(|size| size.0),
         created_unix_nanos: if record.is_snapshot() && state.is_uncut() { 0 } else { record.created_unix_nanos },
         claim: record.claim.clone().unwrap_or_default(),
-        source: record.source.map(String::from).unwrap_or_default(),
+        source: record.source_text().unwrap_or_default(),
         copying: state.progress().map(|it| berth::Progress { done_bytes: it.done.0, total_bytes: it.total.0 }),
         temporary: record.temporary,
         custody: (!record.is_pinned()).then(|| ownership(record)),
@@ -161,6 +163,8 @@ pub fn record(record: &Volume) -> berth::Volume {
         }),
         destination: String::new(),
         ailments: Vec::new(),
+        stored: None,
+        backups: backups::status(record, None),
         needs: record.needs.into(),
         rounding_bytes: record.size.minus(record.restore_size()).0,
     }
@@ -189,6 +193,7 @@ pub fn summary(summary: Summary) -> berth::Volume {
         node: summary.node.to_string(),
         pool: summary.pool.to_string(),
         size_bytes: summary.size.0,
+        backups: summary.record.as_deref().and_then(|record| backups::status(record, summary.backups)),
         ..summary.record.as_deref().map(record).unwrap_or_default()
     };
     if let Some(problem) = summary.problem {

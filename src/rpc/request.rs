@@ -4,7 +4,7 @@ use super::call::MOST_IN_FLIGHT;
 use crate::{
     cluster::Address,
     linux::{BadMountFlags, MountFlags},
-    node::{BadPath, Capability, MountPoint},
+    node::{BackupRequest, BadPath, Capability, MountPoint},
     proto::berth,
     proto::csi::{
         self,
@@ -52,6 +52,8 @@ pub enum RequestError {
     Size(#[from] SizeError),
     #[error("staging_target_path is required: stage the volume first")]
     NoStagingPath,
+    #[error("a backup's ranges cannot be listed; take a snapshot with no store for that")]
+    NoMetadataOfBackup,
     #[error("there is no {} {}: Berth never issued that id; use one from its lists", .0, Quoted(.1))]
     NoSuch(IdType, String),
     #[error("the ticket is unknown, used or too old; only the controller can have one issued")]
@@ -90,6 +92,17 @@ pub fn snapshot(request: &csi::CreateSnapshotRequest) -> Result<(VolumeName, Opt
     let name = request.name.parse()?;
     let source = VolumeId::parse_as(IdType::Volume, required("source_volume_id", &request.source_volume_id)?);
     Ok((name, source, SnapshotParameters::parse(bounded("parameters", &request.parameters)?)?))
+}
+
+/// `None` with no store, or no source.
+pub fn backup(
+    name: &VolumeName,
+    sources: &[VolumeId],
+    parameters: &SnapshotParameters,
+    is_group: bool,
+) -> Option<BackupRequest> {
+    let (name, store) = (name.clone(), parameters.store.clone().filter(|_| !sources.is_empty())?);
+    Some(BackupRequest { name, store, sources: sources.into(), is_group, is_scheduled: false })
 }
 
 /// Only a controller that has Kubernetes can keep track of a volume that moves.

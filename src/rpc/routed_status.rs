@@ -13,7 +13,7 @@ pub fn route_code(error: &RouteError) -> Code {
         Busy => Code::Aborted,
         NoNode(_) | Unfit { .. } => Code::ResourceExhausted,
         NotFound(_) => Code::NotFound,
-        OnlyWithKubernetes => Code::FailedPrecondition,
+        OnlyWithKubernetes | NoStore(_) => Code::FailedPrecondition,
     }
 }
 

@@ -1,7 +1,7 @@
 //! Where the catalogue's answers come from: a node's own pools, or what the cluster's nodes report.
 
 use super::{
-    Calls, Local, Routed,
+    Calls, Local, Routed, backups,
     catalogue::Catalogue,
     page::{Listed, Page},
     reply,
@@ -10,7 +10,7 @@ use super::{
 use crate::{
     cluster::VolumeReport,
     proto::berth::{self, admin_client::AdminClient},
-    volume::{IdType, Location, VolumeId, VolumeName},
+    volume::{BackupId, IdType, Location, VolumeId, VolumeName},
 };
 
 impl Catalogue for Local {
@@ -32,6 +32,10 @@ impl Catalogue for Local {
 
     async fn detail(&self, id: VolumeId) -> Result<berth::VolumeDetail, Refusal> {
         Ok(reply::detail(self.node.inspect("the state", Some(id), move |node| node.detail(id)).await?))
+    }
+
+    async fn backup(&self, id: &BackupId) -> Result<berth::Volume, Refusal> {
+        backups::found(self.node.backup(id).await?)
     }
 }
 
@@ -65,5 +69,9 @@ impl Catalogue for Routed {
             }
         }
         Ok(detail)
+    }
+
+    async fn backup(&self, id: &BackupId) -> Result<berth::Volume, Refusal> {
+        self.describe_backup(id).await
     }
 }

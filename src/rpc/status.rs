@@ -65,7 +65,7 @@ fn request_code(error: &RequestError) -> Code {
         Missing(_) | Negative(_) | Name(_) | Filesystem(_) | MultiNode(_) | MixedKinds | Flags(_) | Path(..)
         | Parameter(_) | TooLarge(_) | Record(_) => Code::InvalidArgument,
         Size(error) => size_code(error),
-        NoStagingPath => Code::FailedPrecondition,
+        NoStagingPath | NoMetadataOfBackup => Code::FailedPrecondition,
         NoSuch(..) | NotMounted(_) => Code::NotFound,
         Ticket => Code::PermissionDenied,
         Overloaded => Code::Unavailable,
@@ -100,6 +100,7 @@ fn node_code(error: &NodeError) -> Code {
         WrongKind { .. }
         | CannotCopy(_)
         | SnapshotFailed(_)
+        | BackupFailed(_)
         | BaseElsewhere
         | Outdated(_)
         | InUse(_)
@@ -124,8 +125,11 @@ fn node_code(error: &NodeError) -> Code {
         | Moved(_)
         | NeedsConsent(_)
         | Transfer(_)
+        | BackupWaits(_)
         | Stalled
         | Interrupted => Code::Unavailable,
+        Store(error) if error.fault.may_pass() => Code::Unavailable,
+        Store(_) => Code::FailedPrecondition,
         Format(_) | System(_) => Code::Internal,
     }
 }

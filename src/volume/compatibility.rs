@@ -1,8 +1,8 @@
 //! A request for a volume, and whether a volume satisfies it.
 
 use super::{
-    AccessType, Filesystem, IdType, Map, MountOptions, Parameters, Quoted, Requirement, Settings, Shape, SizeRange,
-    Volume, VolumeId, VolumeName,
+    AccessType, BackupId, Filesystem, IdType, Map, MountOptions, Parameters, Quoted, Requirement, Settings, Shape,
+    SizeRange, Volume, VolumeId, VolumeName,
 };
 
 #[derive(Clone, Debug)]
@@ -39,6 +39,10 @@ impl Source {
 impl CreateRequest {
     pub fn source_id(&self) -> Option<VolumeId> {
         self.source.as_ref()?.id()
+    }
+
+    pub fn backup_id(&self) -> Option<BackupId> {
+        self.source.as_ref().filter(|source| source.id_type == IdType::Snapshot)?.text.parse().ok()
     }
 
     /// What a copy of `source` is made as. Anything can be read as a block device.
@@ -85,12 +89,13 @@ impl Volume {
         if !request.range.contains(self.size) && !request.range.contains(self.created_size) {
             return differs("capacity_range", format!("the size {}", self.size), request.range);
         }
-        if request.source.as_ref().map(Source::id) != self.source.map(Some) {
+        let made_from = || (self.source, self.restored_from.as_deref().cloned());
+        if request.source.as_ref().map(|source| (source.id(), request.backup_id())) != self.is_copy().then(made_from) {
             let show = |text: Option<String>| text.map_or("none".into(), |text| Quoted(&text).to_string());
             let wants = request.source.as_ref().map(|source| source.text.clone());
-            return differs("volume_content_source", show(self.source.map(String::from)), show(wants));
+            return differs("volume_content_source", show(self.source_text()), show(wants));
         }
-        self.has_parameters(&request.parameters, Settings::default())
+        self.has_parameters(&request.parameters, &Settings::default())
     }
 
     /// Judges only the parameters that `given` names, where a create takes the others as defaults.
@@ -101,11 +106,11 @@ impl Volume {
         let mkfs_options = if given.contains_key("mkfsOptions") { mkfs_options } else { &self.mkfs_options };
         let parameters =
             Parameters { pool: pool.clone(), failover, mkfs_options: mkfs_options.clone(), change: change.clone() };
-        self.has_parameters(&parameters, self.created_settings)
-            .or_else(|_| self.has_parameters(&parameters, self.settings))
+        self.has_parameters(&parameters, &self.created_settings)
+            .or_else(|_| self.has_parameters(&parameters, &self.settings))
     }
 
-    fn has_parameters(&self, parameters: &Parameters, unnamed: Settings) -> Result<(), Mismatch> {
+    fn has_parameters(&self, parameters: &Parameters, unnamed: &Settings) -> Result<(), Mismatch> {
         if self.pool != parameters.pool {
             return differs("parameter pool", &self.pool, &parameters.pool);
         }

@@ -10,7 +10,8 @@ use super::{Location, PoolName, Quoted};
 const LONGEST_NAME: usize = 128;
 
 /// The first 64 bits of a text's SHA-256.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub struct Digest(u64);
 
 impl Digest {
@@ -32,6 +33,34 @@ impl fmt::Display for Digest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:016x}", self.0)
     }
+}
+
+impl FromStr for Digest {
+    type Err = NotAnId;
+
+    fn from_str(text: &str) -> Result<Self, NotAnId> {
+        hex(Some(text), 16).map(Self)
+    }
+}
+
+impl TryFrom<String> for Digest {
+    type Error = NotAnId;
+
+    fn try_from(text: String) -> Result<Self, NotAnId> {
+        text.parse()
+    }
+}
+
+impl From<Digest> for String {
+    fn from(digest: Digest) -> Self {
+        digest.to_string()
+    }
+}
+
+/// Exactly as Berth writes it.
+fn hex(text: Option<&str>, digits: usize) -> Result<u64, NotAnId> {
+    let text = text.filter(|text| text.len() == digits && text.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f')));
+    text.and_then(|text| u64::from_str_radix(text, 16).ok()).ok_or(NotAnId)
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -193,6 +222,10 @@ impl VolumeId {
         self.name
     }
 
+    pub fn key(&self) -> VolumeKey {
+        VolumeKey { name: self.name, serial: self.serial }
+    }
+
     pub fn node_digest(&self) -> Digest {
         self.node
     }
@@ -230,12 +263,7 @@ impl FromStr for VolumeId {
             _ => return Err(NotAnId),
         };
         let mut parts = rest.splitn(4, '-');
-        let mut hex = |digits: usize| {
-            let part = parts
-                .next()
-                .filter(|part| part.len() == digits && part.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f')));
-            part.and_then(|part| u64::from_str_radix(part, 16).ok()).ok_or(NotAnId)
-        };
+        let mut hex = |digits| hex(parts.next(), digits);
         Ok(Self { id_type, node: Digest(hex(16)?), pool: hex(8)?, name: Digest(hex(16)?), serial: hex(16)? })
     }
 }
@@ -251,6 +279,34 @@ impl TryFrom<String> for VolumeId {
 impl From<VolumeId> for String {
     fn from(id: VolumeId) -> Self {
         id.to_string()
+    }
+}
+
+/// The last two parts of a volume's id, under which a store keeps its backups.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct VolumeKey {
+    name: Digest,
+    serial: u64,
+}
+
+impl VolumeKey {
+    /// Every id that it can be a part of, and others of that name.
+    pub fn ids(&self) -> RangeInclusive<VolumeId> {
+        VolumeId::range_of(IdType::Volume, self.name)
+    }
+}
+
+impl fmt::Display for VolumeKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:016x}", self.name, self.serial)
+    }
+}
+
+impl FromStr for VolumeKey {
+    type Err = NotAnId;
+
+    fn from_str(text: &str) -> Result<Self, NotAnId> {
+        Ok(Self { name: Digest(hex(text.get(..16), 16)?), serial: hex(text.get(16..), 16)? })
     }
 }
 

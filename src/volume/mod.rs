@@ -1,6 +1,7 @@
 //! Ids, sizes, parameters, topology and the compatibility rules. No I/O.
 
 mod access;
+mod backup;
 mod compatibility;
 mod filesystem_notes;
 mod id;
@@ -21,9 +22,10 @@ mod topology;
 pub mod warnings;
 
 pub use access::{AccessMode, AccessType, Filesystem, MountOptions, UnknownFilesystem};
+pub use backup::{BackupGroupId, BackupId, BackupNote, BackupStage, LastBackup, Schedule, ScheduledBackup, StoreName};
 pub use compatibility::{CreateRequest, Mismatch, Source};
 pub use filesystem_notes::{FilesystemDamage, FilesystemNotes, Repair, summary_of};
-pub use id::{BadName, Digest, IdType, PoolTag, Selection, VolumeId, VolumeName};
+pub use id::{BadName, Digest, IdType, PoolTag, Selection, VolumeId, VolumeKey, VolumeName};
 pub use mkfs_options::MkfsOptions;
 pub use needs::{KernelVersion, Needs, SectorSize, Unmet};
 pub use ownership::{Cause, Failover, Generation, Owner, Tombstone, Trash, show_duration};

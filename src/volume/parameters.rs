@@ -1,11 +1,17 @@
 //! Reads the parameter maps of a request.
 
-use std::{collections::BTreeMap, fmt, num::NonZeroU64, str::FromStr, time::Duration};
+use std::{
+    collections::BTreeMap,
+    fmt,
+    num::{NonZeroU32, NonZeroU64},
+    str::FromStr,
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AccessType, Change, Failover, Filesystem, Limit, LimitKind, MkfsOptions, Provisioning, Quoted, Settings,
+    AccessType, Change, Failover, Filesystem, Limit, LimitKind, MkfsOptions, Provisioning, Quoted, Settings, StoreName,
     UnknownFilesystem, did_you_mean, parse_count, parse_duration, parse_quantity, settings::LimitChange,
     topology::is_label_value,
 };
@@ -17,7 +23,7 @@ const METADATA_PREFIX: &str = "csi.storage.k8s.io/";
 pub const CLUSTER_KEY: &str = "csi.storage.k8s.io/berth/cluster";
 const LONGEST_KEEP: Duration = Duration::from_secs(100 * 366 * 86_400);
 const IMMUTABLE_KEYS: [&str; 3] = ["pool", "failover", "mkfsOptions"];
-const MUTABLE_KEYS: [&str; 8] = [
+const MUTABLE_KEYS: [&str; 11] = [
     "provisioning",
     "iops",
     "readIops",
@@ -26,7 +32,12 @@ const MUTABLE_KEYS: [&str; 8] = [
     "readThroughput",
     "writeThroughput",
     "keepDeletedFor",
+    "backupStore",
+    "backupEvery",
+    "backupKeep",
 ];
+/// Each backup reads the records of all its volume's others.
+const MOST_KEPT: u32 = 1000;
 /// The kernel keeps an IOPS limit in 32 bits, and the top value means none.
 const MOST_IOPS: u64 = u32::MAX as u64 - 1;
 
@@ -106,7 +117,7 @@ impl Parameters {
     }
 
     pub fn settings(&self) -> Settings {
-        self.change.applied_to(Settings::default())
+        self.change.applied_to(&Settings::default())
     }
 }
 
@@ -138,21 +149,27 @@ pub fn prefixed_filesystem_of(parameters: &Map) -> Result<Option<Filesystem>, Un
 }
 
 /// What the parameters of a snapshot or group mean.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct SnapshotParameters {
     /// It books its data, and not its source's size.
     pub is_thin: bool,
+    /// Makes it a backup.
+    pub store: Option<StoreName>,
 }
 
 impl SnapshotParameters {
     pub fn parse(parameters: &Map) -> Result<Self, ParameterError> {
         let mut parsed = Self::default();
         for (key, value) in entries(parameters) {
-            if key != "provisioning" {
-                let why = format!("a snapshot has no such parameter{}", did_you_mean(key, ["provisioning"]));
-                return Err(ParameterError::new(key, value, why, "the key provisioning"));
+            match key {
+                "provisioning" => parsed.is_thin = parse_provisioning(value)? == Provisioning::Thin,
+                "store" => parsed.store = Some(StoreName::parse(key, value)?),
+                _ => {
+                    let why =
+                        format!("a snapshot has no such parameter{}", did_you_mean(key, ["provisioning", "store"]));
+                    return Err(ParameterError::new(key, value, why, "the keys provisioning and store"));
+                }
             }
-            parsed.is_thin = parse_provisioning(value)? == Provisioning::Thin;
         }
         Ok(parsed)
     }
@@ -187,7 +204,11 @@ fn parse_change(mut entries: Vec<(&str, &str)>, known: &[&str]) -> Result<Change
     for (key, value) in entries {
         match key {
             "provisioning" => change.provisioning = Some(parse_provisioning(value)?),
-            "keepDeletedFor" => change.keep_deleted_seconds = Some(parse_keep_deleted_for(value)?),
+            "keepDeletedFor" => change.keep_deleted_seconds = Some(parse_seconds(key, value)?),
+            "backupStore" if value.trim().is_empty() => change.backups.store = Some(None),
+            "backupStore" => change.backups.store = Some(Some(StoreName::parse(key, value)?)),
+            "backupEvery" => change.backups.every_seconds = Some(parse_seconds(key, value)?),
+            "backupKeep" => change.backups.keep = Some(parse_backup_keep(value)?),
             _ if MUTABLE_KEYS.contains(&key) => {
                 for kind in LimitKind::ALL.into_iter().filter(|kind| key == kind.key() || key == kind.general_key()) {
                     let limit = parse_limit(kind, key, value)?;
@@ -249,7 +270,7 @@ impl FromStr for Failover {
 }
 
 /// Rounds up, since a promise to keep data must not be cut short.
-fn parse_keep_deleted_for(value: &str) -> Result<u64, ParameterError> {
+fn parse_seconds(key: &str, value: &str) -> Result<u64, ParameterError> {
     let why = match parse_duration(value) {
         Ok(duration) if duration <= LONGEST_KEEP => {
             return Ok(duration.as_secs() + u64::from(duration.subsec_nanos() > 0));
@@ -257,5 +278,17 @@ fn parse_keep_deleted_for(value: &str) -> Result<u64, ParameterError> {
         Ok(_) => "it is longer than 100 years".into(),
         Err(error) => error.to_string(),
     };
-    Err(ParameterError::new("keepDeletedFor", value, why, "0, or a duration such as 24h or 7d"))
+    Err(ParameterError::new(key, value, why, "0, or a duration such as 24h or 7d"))
+}
+
+fn parse_backup_keep(value: &str) -> Result<NonZeroU32, ParameterError> {
+    let why = match parse_count(value).map(|count| u32::try_from(count).ok().filter(|count| *count <= MOST_KEPT)) {
+        Ok(Some(count)) => match NonZeroU32::new(count) {
+            Some(count) => return Ok(count),
+            None => "the last good backup is always kept".into(),
+        },
+        Ok(None) => "that is too many".into(),
+        Err(error) => error.to_string(),
+    };
+    Err(ParameterError::new("backupKeep", value, why, format!("a count from 1 to {MOST_KEPT}")))
 }

@@ -58,7 +58,7 @@ proptest! {
         let original = request(kind, SizeRange::new(mebi << 20, mebi << 20).unwrap(), &first, &second);
         let mut volume = create(&original);
         for map in &later {
-            volume.settings = Change::parse(map).unwrap().applied_to(volume.settings);
+            volume.settings = Change::parse(map).unwrap().applied_to(&volume.settings);
         }
         volume.size = volume.size.plus(Bytes::mebi(growth));
         prop_assert!(volume.satisfies(&original).is_ok());
@@ -99,8 +99,8 @@ proptest! {
     fn a_change_sets_what_it_names_and_nothing_else(before in mutable_maps(), map in mutable_maps()) {
         let before = plain(&before).parameters.settings();
         let change = Change::parse(&map).unwrap();
-        let after = change.applied_to(before);
-        prop_assert_eq!(change.applied_to(after), after);
+        let after = change.applied_to(&before);
+        prop_assert_eq!(&change.applied_to(&after), &after);
         for kind in LimitKind::ALL {
             let expected = match map.get(kind.key()).or(map.get(kind.general_key())) {
                 None => before.limits.get(kind).map(u64::from),

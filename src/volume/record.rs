@@ -5,8 +5,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AccessType, Bytes, CreateRequest, Failover, FilesystemNotes, Generation, IdType, Location, Map, MkfsOptions, Needs,
-    Parameters, PoolName, PoolTag, Provisioning, Settings, State, Status, Trash, VolumeId, VolumeName,
+    AccessType, BackupId, BackupNote, Bytes, CreateRequest, Failover, FilesystemNotes, Generation, IdType, LastBackup,
+    Location, Map, MkfsOptions, Needs, Parameters, PoolName, PoolTag, Provisioning, Settings, State, Status, Trash,
+    VolumeId, VolumeName,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -47,7 +48,7 @@ pub struct Volume {
     /// How long a snapshot's cut held back the writes to its source.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pause_micros: Option<u32>,
-    /// A snapshot that only serves a clone on another node.
+    /// A snapshot that only serves a backup, or a clone on another node.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub temporary: bool,
     /// The Kubernetes cluster that it was made for. Only that cluster's sweeper may judge it.
@@ -56,6 +57,13 @@ pub struct Volume {
     /// Made empty for a cluster, and never staged.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub untouched: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restored_from: Option<Box<BackupId>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_backup: Option<Box<LastBackup>>,
+    /// On a temporary snapshot that a backup is made from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backup: Option<Box<BackupNote>>,
 }
 
 /// The group that a snapshot was taken in.
@@ -105,7 +113,7 @@ impl Volume {
             claim: request.claim.clone(),
             created_unix_nanos: birth.unix_nanos,
             created_size: size,
-            created_settings: settings,
+            created_settings: settings.clone(),
             size,
             settings,
             filesystem_size: size,
@@ -119,6 +127,9 @@ impl Volume {
             temporary: false,
             cluster: request.cluster.clone(),
             untouched: request.cluster.is_some() && request.source.is_none(),
+            restored_from: request.backup_id().map(Box::new),
+            last_backup: None,
+            backup: None,
         }
     }
 
@@ -130,12 +141,14 @@ impl Volume {
             node: birth.node,
             created_unix_nanos: birth.unix_nanos,
             created_size: self.size,
-            created_settings: settings,
+            created_settings: settings.clone(),
             settings,
             source: Some(self.id),
             status: Status::default(),
             cluster: None,
             untouched: false,
+            restored_from: None,
+            last_backup: None,
             ..self.clone()
         }
     }
@@ -166,8 +179,8 @@ impl Volume {
 
     /// Makes a snapshot thin, at the size of the data that it is to hold.
     pub fn holding(self, data: Bytes) -> Self {
-        let settings = Settings { provisioning: Provisioning::Thin, ..self.settings };
-        Self { booked_size: Some(data.min(self.size)), settings, created_settings: settings, ..self }
+        let settings = Settings { provisioning: Provisioning::Thin, ..self.settings.clone() };
+        Self { booked_size: Some(data.min(self.size)), created_settings: settings.clone(), settings, ..self }
     }
 
     /// What it counts as in its pool.
@@ -187,6 +200,16 @@ impl Volume {
         self.id.id_type() == IdType::Snapshot
     }
 
+    /// The id of the volume, snapshot or backup that it was made from.
+    pub fn source_text(&self) -> Option<String> {
+        self.source.map(String::from).or_else(|| self.restored_from.as_ref().map(ToString::to_string))
+    }
+
+    /// Whether another filesystem may have its UUID.
+    pub fn is_copy(&self) -> bool {
+        self.source.is_some() || self.restored_from.is_some()
+    }
+
     pub fn is_pinned(&self) -> bool {
         self.status.ownership().is_none()
     }
@@ -202,7 +225,7 @@ impl Volume {
     /// What a PersistentVolume keeps of an unpinned volume: enough to make it anew. It never changes.
     pub fn context(&self) -> Map {
         let Some(ownership) = self.status.ownership() else { return Map::new() };
-        let mut context = self.parameters(self.created_settings);
+        let mut context = self.parameters(&self.created_settings);
         let more = [
             ("name", self.name.as_str().into()),
             ("kind", self.kind.to_string()),
@@ -222,10 +245,10 @@ impl Volume {
     }
 
     pub fn effective_parameters(&self) -> Map {
-        self.parameters(self.settings)
+        self.parameters(&self.settings)
     }
 
-    fn parameters(&self, settings: Settings) -> Map {
+    fn parameters(&self, settings: &Settings) -> Map {
         let fixed = [
             ("pool", self.pool.to_string()),
             ("failover", self.failover().to_string()),

@@ -1,10 +1,10 @@
-//! The mutable side of a volume: provisioning, I/O limits and the time in the trash.
+//! The mutable side of a volume: provisioning, I/O limits, the time in the trash and the backup schedule.
 
 use std::{fmt, num::NonZeroU64, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Bytes, show_duration};
+use super::{Bytes, Schedule, backup::ScheduleChange, show_duration};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -92,21 +92,23 @@ impl Limits {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Settings {
     pub provisioning: Provisioning,
     pub limits: Limits,
     #[serde(default)]
     pub keep_deleted_seconds: u64,
+    #[serde(default, skip_serializing_if = "Schedule::is_unset")]
+    pub backups: Schedule,
 }
 
 impl Settings {
     /// Every setting under its parameter key, in its canonical spelling.
-    pub fn entries(&self) -> impl Iterator<Item = (&'static str, String)> {
+    pub fn entries(&self) -> impl Iterator<Item = (&'static str, String)> + use<> {
         let limits = LimitKind::ALL.map(|kind| (kind.key(), kind.show(self.limits.get(kind))));
         let kept = ("keepDeletedFor", show_duration(self.keep_deleted_for()));
-        [("provisioning", self.provisioning.to_string()), kept].into_iter().chain(limits)
+        [("provisioning", self.provisioning.to_string()), kept].into_iter().chain(limits).chain(self.backups.entries())
     }
 
     pub fn keep_deleted_for(&self) -> Duration {
@@ -130,6 +132,7 @@ pub struct Change {
     pub keep_deleted_seconds: Option<u64>,
     /// At most one for each kind.
     pub limits: Vec<LimitChange>,
+    pub backups: ScheduleChange,
 }
 
 impl Change {
@@ -142,11 +145,13 @@ impl Change {
     pub(super) fn then(mut self, later: Self) -> Self {
         self.provisioning = later.provisioning.or(self.provisioning);
         self.keep_deleted_seconds = later.keep_deleted_seconds.or(self.keep_deleted_seconds);
+        self.backups = self.backups.then(later.backups);
         later.limits.into_iter().for_each(|change| self.set_limit(change));
         self
     }
 
-    pub fn applied_to(&self, mut settings: Settings) -> Settings {
+    pub fn applied_to(&self, settings: &Settings) -> Settings {
+        let mut settings = Settings { backups: self.backups.applied_to(&settings.backups), ..*settings };
         settings.provisioning = self.provisioning.unwrap_or(settings.provisioning);
         settings.keep_deleted_seconds = self.keep_deleted_seconds.unwrap_or(settings.keep_deleted_seconds);
         for change in &self.limits {

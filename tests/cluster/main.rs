@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod backups;
 mod conflicts;
 mod dead_nodes;
 mod kubernetes;

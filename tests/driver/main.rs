@@ -6,6 +6,7 @@ mod harness;
 mod support;
 
 mod background;
+mod backups;
 mod bad_input;
 mod capacity;
 mod changes;

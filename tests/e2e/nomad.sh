@@ -7,6 +7,7 @@ cd "$(dirname "$0")/../.."
 export STATE=${TMPDIR:-/tmp}/berth-e2e.$$
 . tests/e2e/lab/lib.sh
 . tests/e2e/check.sh
+. tests/e2e/lab/s3.sh
 
 need nomad "conda-forge has it."
 scripts/install-packages.sh ip:iproute2 busybox:busybox-static pgrep:procps jq:jq
@@ -74,8 +75,10 @@ the_job_brings_up_an_agent_and_a_controller() {
     nomad var put "nomad/jobs/berth/$identity" "ca=@$STATE/tls/$identity/ca.crt" \
       "certificate=@$STATE/tls/$identity/tls.crt" "key=@$STATE/tls/$identity/tls.key" >/dev/null
   done
+  start_s3 host 127.0.0.1 "$STATE/s3"
+  nomad var put nomad/jobs/berth/node/berth "credentials=@$STATE/s3/credentials" "passphrase=@$STATE/s3/passphrase" >/dev/null
   # The shipped job, with each container swapped for a plain process, so that no Docker is needed.
-  nomad job run -output -var image=unused - <deploy/nomad/berth.nomad.hcl |
+  nomad job run -output -var image=unused -var 'stores=["far=s3://bucket/berth,endpoint=http://127.0.0.1:9000"]' - <deploy/nomad/berth.nomad.hcl |
     jq --arg berth "$berth" --arg dir "$plugin_dir" '.Job.TaskGroups[].Tasks[] |=
       (.Driver = "raw_exec" | .Config = {command: $berth, args: .Config.args} | .CSIPluginConfig.StagePublishBaseDir = $dir)' |
     nomad job run -detach -json - >/dev/null
@@ -148,6 +151,22 @@ a_thin_snapshot_is_restored() {
   has_its_data
 }
 
+a_backup_outlives_its_volume() {
+  local backup
+  stop_user
+  take() { nomad volume snapshot create -verbose -parameter store=far data offsite | awk "NR == 2 { print \$$1 }"; }
+  until_prints true take NF
+  backup=$(take 1)
+  nomad volume delete -type csi data >/dev/null
+  same "the pool" "" "$(ls "$pool/volumes")"
+  volume create "$grown; \$a snapshot_id = \"$backup\"" >/dev/null
+  nomad volume snapshot delete berth "$backup" >/dev/null
+  same "the store" store.json "$(ls "$STATE/s3/data/bucket/berth")"
+  id=$(status .ExternalID)
+  start_user
+  has_its_data
+}
+
 a_delete_leaves_nothing() {
   stop_user
   nomad volume delete -type csi data >/dev/null
@@ -170,4 +189,5 @@ scenario it_grows_while_in_use
 scenario incompatible_changes_are_refused
 scenario compatible_repeats_keep_the_volume
 scenario a_thin_snapshot_is_restored
+scenario a_backup_outlives_its_volume
 scenario a_delete_leaves_nothing

@@ -22,10 +22,12 @@ use super::{
     data_file, eventually, pattern,
 };
 
+const TO_STORE: &[(&str, &str)] = &[("store", "far")];
+
 impl Spec {
-    /// `id` is a snapshot's or a volume's.
+    /// `id` is a snapshot's, a backup's or a volume's.
     pub fn from(mut self, id: &str) -> Self {
-        let source = match id.starts_with('s') {
+        let source = match id.starts_with(['s', 'b']) {
             true => Type::Snapshot(SnapshotSource { snapshot_id: id.into() }),
             false => Type::Volume(VolumeSource { volume_id: id.into() }),
         };
@@ -54,19 +56,37 @@ fn until_ready<T>(ask: impl Fn() -> Result<T, Status>, is_ready: fn(&T) -> bool)
 impl Client {
     /// One call.
     pub fn begin_snapshot(&self, name: &str, source: &str) -> Result<csi::Snapshot, Status> {
-        let request =
-            csi::CreateSnapshotRequest { name: name.into(), source_volume_id: source.into(), ..Default::default() };
+        self.begin_snapshot_with(name, source, &[])
+    }
+
+    fn begin_snapshot_with(&self, name: &str, source: &str, pairs: &[(&str, &str)]) -> Result<csi::Snapshot, Status> {
+        let (name, source_volume_id, parameters) = (name.into(), source.into(), super::map(pairs));
+        let request = csi::CreateSnapshotRequest { name, source_volume_id, parameters };
         Ok(call(self.controller().create_snapshot(request))?.snapshot.unwrap())
     }
 
     pub fn snapshot_with(&self, name: &str, source: &str, pairs: &[(&str, &str)]) -> Result<csi::Snapshot, Status> {
-        let request = csi::CreateSnapshotRequest {
-            name: name.into(),
-            source_volume_id: source.into(),
-            parameters: super::map(pairs),
-        };
-        let ask = || Ok(call(self.controller().create_snapshot(request.clone()))?.snapshot.unwrap());
-        until_ready(ask, |snapshot| snapshot.ready_to_use)
+        until_ready(|| self.begin_snapshot_with(name, source, pairs), |snapshot| snapshot.ready_to_use)
+    }
+
+    /// Until it is cut, for the store `far`.
+    pub fn begin_backup(&self, name: &str, source: &str) -> Result<csi::Snapshot, Status> {
+        until_ready(|| self.begin_snapshot_with(name, source, TO_STORE), |_| true)
+    }
+
+    pub fn back_up(&self, name: &str, source: &str) -> Result<csi::Snapshot, Status> {
+        self.snapshot_with(name, source, TO_STORE)
+    }
+
+    /// Through any error. Returns its id.
+    pub fn back_up_patiently(&self, name: &str, source: &str) -> String {
+        let mut backup = None;
+        eventually("the backup is whole", || backup.insert(self.back_up(name, source)).is_ok());
+        backup.unwrap().unwrap().snapshot_id
+    }
+
+    pub fn back_up_group(&self, name: &str, sources: &[&str]) -> Result<csi::VolumeGroupSnapshot, Status> {
+        until_ready(|| self.begin_group_with(name, sources, TO_STORE), |group| group.ready_to_use)
     }
 
     /// Repeats the call while the copy runs, as a snapshotter does.
@@ -75,9 +95,17 @@ impl Client {
     }
 
     pub fn begin_group(&self, name: &str, sources: &[&str]) -> Result<csi::VolumeGroupSnapshot, Status> {
-        let source_volume_ids = sources.iter().map(|id| (*id).into()).collect();
-        let request =
-            csi::CreateVolumeGroupSnapshotRequest { name: name.into(), source_volume_ids, ..Default::default() };
+        self.begin_group_with(name, sources, &[])
+    }
+
+    fn begin_group_with(
+        &self,
+        name: &str,
+        sources: &[&str],
+        pairs: &[(&str, &str)],
+    ) -> Result<csi::VolumeGroupSnapshot, Status> {
+        let (source_volume_ids, parameters) = (sources.iter().map(|id| (*id).into()).collect(), super::map(pairs));
+        let request = csi::CreateVolumeGroupSnapshotRequest { name: name.into(), source_volume_ids, parameters };
         Ok(call(self.groups().create_volume_group_snapshot(request))?.group_snapshot.unwrap())
     }
 

@@ -6,6 +6,7 @@ mod api_server;
 mod client;
 mod copies;
 mod data;
+mod s3;
 mod sandbox;
 mod server;
 
@@ -21,6 +22,7 @@ pub use api_server::*;
 pub use client::*;
 pub use copies::*;
 pub use data::*;
+pub use s3::*;
 pub use sandbox::*;
 pub use server::*;
 use tonic::{Code, Status};

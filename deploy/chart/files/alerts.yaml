@@ -36,6 +36,11 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations: {summary: 'The snapshot {{ $labels.id }} on {{ $labels.node }} cannot be restored.'}
+      - alert: BerthBackupOverdue
+        expr: (time() - berth_volume_backup_due_timestamp_seconds) / berth_volume_backup_interval_seconds > 1
+        for: 15m
+        labels: {severity: critical}
+        annotations: {summary: 'The volume {{ $labels.id }} of {{ $labels.claim_namespace }}/{{ $labels.claim }} has missed a backup.'}
       - alert: BerthFilesystemRepaired
         expr: time() - berth_volume_repair_timestamp_seconds < 3600
         labels: {severity: warning}

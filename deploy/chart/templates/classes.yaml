@@ -62,5 +62,15 @@ deletionPolicy: {{ $.Values.snapshots.deletionPolicy }}
 parameters:
   {{- include "berth.parameters" . | nindent 2 }}
 {{- end }}
+{{- range $.Values.stores }}
+---
+apiVersion: {{ $group }}.storage.k8s.io/v1
+kind: {{ $kind }}
+metadata:
+  name: {{ printf "%s-%s" $.Values.snapshots.className .name | quote }}
+driver: {{ $.Values.driverName }}
+deletionPolicy: {{ $.Values.snapshots.deletionPolicy }}
+parameters: {store: {{ .name | quote }}}
+{{- end }}
 {{- end }}
 {{- end }}

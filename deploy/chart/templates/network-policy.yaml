@@ -29,6 +29,14 @@ spec:
         - podSelector:
             matchLabels:
               {{- include "berth.selector" (list . "node") | nindent 14 }}
+    {{- $s3 := false }}
+    {{- range .Values.stores }}{{ if .url }}{{ $s3 = true }}{{ end }}{{ end }}
+    {{- if $s3 }}
+    # And its stores.
+    {{- range .Values.networkPolicy.storeEgress | default (list dict) }}
+    - {{ toJson . }}
+    {{- end }}
+    {{- end }}
 ---
 # No selector names the API server, so the controller's egress and its webhook stay open.
 apiVersion: networking.k8s.io/v1

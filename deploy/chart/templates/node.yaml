@@ -3,6 +3,22 @@
 {{- $state := clean .Values.node.stateDir }}
 {{- $socketDir := printf "%s/plugins/%s" $kubelet .Values.driverName }}
 {{- $earlier := list }}
+{{- $stores := list }}
+{{- range $store := .Values.stores }}
+{{- $entry := pick $store "name" "url" "dir" "endpoint" "region" "credentials" }}
+{{- if and $store.dir (or $store.endpoint $store.region $store.credentials $store.privateCa) }}
+{{- fail (printf "the store %s is a directory, and takes no endpoint, region, credentials or privateCa" $store.name) }}
+{{- end }}
+{{- $files := dict }}
+{{- if dig "encrypted" true $store }}{{ $_ := set $files "passphraseFile" "passphrase" }}{{ end }}
+{{- if and $store.url (not $store.credentials) }}{{ $_ := set $files "credentialsFile" "credentials" }}{{ end }}
+{{- if $store.privateCa }}{{ $_ := set $files "caFile" "ca.crt" }}{{ end }}
+{{- range $option, $key := $files }}
+{{- if not $store.secret }}{{ fail (printf "the store %s needs a `secret` with the key %s" $store.name $key) }}{{ end }}
+{{- $_ := set $entry $option (printf "/etc/berth/stores/%s/%s" $store.name $key) }}
+{{- end }}
+{{- $stores = append $stores $entry }}
+{{- end }}
 {{- /* One DaemonSet for each group, and the last for all other nodes. */}}
 {{- range $group := append .Values.nodeGroups (dict "pools" .Values.pools) }}
 {{- $suffix := ternary (printf "-%s" $group.name) "" (hasKey $group "name") }}
@@ -22,7 +38,9 @@
 {{- if not (hasPrefix (printf "%s/" $state) .path) }}{{ $disks = append $disks (clean .path) }}{{ end }}
 {{- end }}
 {{- end }}
-{{- $config := toJson (dict "pools" $pools) }}
+{{- $config := dict "pools" $pools }}
+{{- with $stores }}{{ $_ := set $config "stores" . }}{{ end }}
+{{- $config = toJson $config }}
 {{- $name := printf "%s-node%s" $.Release.Name $suffix }}
 {{- with $ }}
 ---
@@ -58,6 +76,9 @@ spec:
         cluster-autoscaler.kubernetes.io/enable-ds-eviction: "false"
     spec:
       automountServiceAccountToken: false
+      {{- with .Values.node.serviceAccountName }}
+      serviceAccountName: {{ . | quote }}
+      {{- end }}
       enableServiceLinks: false
       terminationGracePeriodSeconds: 120
       {{- include "berth.scheduling" (list . $node) | nindent 6 }}
@@ -111,6 +132,14 @@ spec:
             - {name: lvm-locks, mountPath: /run/lock/lvm}
             - {name: modules, mountPath: /lib/modules, readOnly: true}
             {{- end }}
+            {{- range .Values.stores }}
+            {{- if .secret }}
+            - {name: store-{{ .name }}, mountPath: /etc/berth/stores/{{ .name }}, readOnly: true}
+            {{- end }}
+            {{- if .dir }}
+            - {name: share-{{ .name }}, mountPath: {{ .dir | quote }}, mountPropagation: HostToContainer}
+            {{- end }}
+            {{- end }}
             - {name: config, mountPath: /etc/berth/config, readOnly: true}
             - {name: tls, mountPath: /etc/berth/tls, readOnly: true}
         - name: registrar
@@ -143,6 +172,14 @@ spec:
         {{- if $lvm }}
         - {name: lvm-locks, hostPath: {path: /run/lock/lvm, type: DirectoryOrCreate}}
         - {name: modules, hostPath: {path: /lib/modules}}
+        {{- end }}
+        {{- range .Values.stores }}
+        {{- if .secret }}
+        - {name: store-{{ .name }}, secret: {secretName: {{ .secret | quote }}, defaultMode: 256}}
+        {{- end }}
+        {{- if .dir }}
+        - {name: share-{{ .name }}, hostPath: {path: {{ .dir | quote }}, type: Directory}}
+        {{- end }}
         {{- end }}
         - {name: config, configMap: {name: {{ $name }}}}
         - {name: tls, secret: {secretName: {{ include "berth.secret" $self | quote }}, defaultMode: 256}}

@@ -1,5 +1,6 @@
 //! What the client prints: tables for people, JSON for programs.
 
+mod backups;
 mod bench;
 mod nodes;
 mod snapshots;
@@ -7,6 +8,7 @@ mod volumes;
 
 use std::io::{self, Write};
 
+pub use backups::volume_name;
 pub use bench::{Comparison, PoolFigures};
 use clap::ValueEnum;
 use serde_json::Value;

@@ -3,13 +3,19 @@
 use serde_json::{Value, json};
 
 use super::{
-    Report, present, row, size,
+    Report,
+    backups::backup_json,
+    present, row, size,
     volumes::{basic_json, basic_rows, created, volume_status},
 };
 use crate::proto::{berth, csi};
 
 pub(super) fn snapshot_json(snapshot: &berth::Volume) -> Value {
+    if snapshot.stored.is_some() {
+        return backup_json(snapshot);
+    }
     let mut json = basic_json(snapshot);
+    json["backup"] = snapshot.backups.as_ref().and_then(|it| present(&it.serves)).into();
     json["temporary"] = snapshot.temporary.into();
     json["group"] = present(&snapshot.group).into();
     json["pauseMicros"] = snapshot.pause_micros.into();
@@ -44,9 +50,13 @@ impl Report {
 
     pub fn snapshot(detail: &berth::VolumeDetail) -> Self {
         let snapshot = detail.volume.clone().unwrap_or_default();
+        if snapshot.stored.is_some() {
+            return Self::backup(&snapshot);
+        }
         let (mut rows, mut json) = (basic_rows(detail, &snapshot), snapshot_json(&snapshot));
         rows.push(row(["pool", &snapshot.pool]));
         rows.extend(present(&snapshot.group).map(|id| row(["group", &format!("{} ({id})", snapshot.group_name)])));
+        rows.extend(snapshot.backups.as_ref().map(|it| row(["backup", &it.serves])));
         rows.push(row(["booked", &size(snapshot.booked_bytes.unwrap_or(snapshot.size_bytes))]));
         rows.extend(
             snapshot.pause_micros.map(|micros| row(["pause", &format!("{:.1} ms", f64::from(micros) / 1000.0)])),
@@ -56,7 +66,8 @@ impl Report {
     }
 
     pub fn group(members: &[berth::Volume]) -> Self {
-        Self { json: group_json(members), ..Self::snapshots(members) }
+        let is_stored = members.iter().any(|member| member.stored.is_some());
+        Self { json: group_json(members), ..if is_stored { Self::backups(members) } else { Self::snapshots(members) } }
     }
 
     pub fn deleted_group(members: &[berth::Volume]) -> Self {

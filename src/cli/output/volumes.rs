@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
 
-use super::{Report, present, row, size, snapshots::snapshot_json, status};
+use super::{Report, backups, present, row, size, snapshots::snapshot_json, status};
 use crate::{cli::Outcome, proto::berth};
 
 pub(super) fn volume_status(volume: &berth::Volume) -> String {
@@ -20,7 +20,7 @@ fn problem(volume: &berth::Volume) -> Option<&str> {
     present(&volume.problem).filter(|_| !volume.only_copying)
 }
 
-fn moment(unix_seconds: u64) -> String {
+pub(super) fn moment(unix_seconds: u64) -> String {
     // The last second that has a date with four digits.
     let time = SystemTime::UNIX_EPOCH + Duration::from_secs(unix_seconds.min(253_402_300_799));
     humantime::format_rfc3339_seconds(time).to_string()
@@ -50,6 +50,7 @@ fn volume_json(volume: &berth::Volume) -> Value {
     json["parameters"] = json!(volume.parameters);
     json["claim"] = present(&volume.claim).into();
     json["generation"] = volume.custody.as_ref().map(|custody| custody.generation).into();
+    json["backups"] = backups::status_json(volume);
     json["destination"] = present(&volume.destination).into();
     json
 }
@@ -68,6 +69,7 @@ pub(super) fn basic_rows(detail: &berth::VolumeDetail, volume: &berth::Volume) -
     rows.extend(present(&volume.source).map(|source| row(["source", source])));
     rows.extend(volume.custody.as_ref().map(|custody| row(["generation", &custody.generation.to_string()])));
     rows.extend(present(&volume.claim).map(|claim| row(["claim", claim])));
+    rows.extend(backups::status_rows(volume));
     rows
 }
 

@@ -1,5 +1,6 @@
 //! The controller's picture of the cluster: what each node last reported.
 
+mod backups;
 mod conflicts;
 
 use std::{
@@ -14,8 +15,8 @@ pub use conflicts::Conflict;
 
 use super::{Address, Link, PoolReport, RouteError, VolumeReport, reports::Update};
 use crate::volume::{
-    Bytes, Digest, IdType, Location, Map, Needs, PoolName, Problem, Provisioning, Reason, Selection, VolumeId,
-    VolumeName,
+    Bytes, Digest, IdType, Location, Map, Needs, PoolName, Problem, Provisioning, Reason, Selection, StoreName,
+    VolumeId, VolumeName,
 };
 
 const DOWN: &str = "its agent is not connected";
@@ -42,6 +43,7 @@ pub struct NodeState {
     /// Where it last answered, for as long as that is among the peers.
     address: Option<Address>,
     pools: Vec<PoolReport>,
+    pub stores: Vec<StoreName>,
     reported: HashSet<VolumeId>,
     /// No longer reported, but not known to be deleted: their pool is unavailable.
     unconfirmed: HashSet<VolumeId>,
@@ -113,7 +115,7 @@ impl Directory {
     pub(super) fn apply(&mut self, node: &Location, update: Update) {
         self.former_names.extend(update.homes.iter().map(|home| (home.digest(), node.clone())));
         let Some(state) = self.nodes.get_mut(node) else { return };
-        state.pools = update.pools;
+        (state.pools, state.stores) = (update.pools, update.stores);
         let mut arrivals = Vec::new();
         for volume in update.changed {
             arrivals.extend(self.copies(volume.id).is_empty().then_some(volume.id));
@@ -293,7 +295,15 @@ mod tests {
     use crate::cluster::reports::Group;
 
     fn update(node: &Location, changed: Vec<VolumeReport>) -> Update {
-        Update { node: node.clone(), homes: Vec::new(), revision: 0, pools: Vec::new(), changed, removed: Vec::new() }
+        Update {
+            stores: Vec::new(),
+            node: node.clone(),
+            homes: Vec::new(),
+            revision: 0,
+            pools: Vec::new(),
+            changed,
+            removed: Vec::new(),
+        }
     }
 
     #[test]

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use super::{PoolFigures, WireReason};
 use crate::{
-    cluster::reports::{CopyState, Deleted, Group, PoolReport, Problems, Progress, SnapshotCost, VolumeReport},
+    cluster::reports::{
+        BackupStatus, CopyState, Deleted, Group, PoolReport, Problems, Progress, SnapshotCost, VolumeReport,
+    },
     proto::{berth, csi::VolumeHealthErrorType},
     volume::{Bytes, Generation, KernelVersion, Location, Needs, Owner, Reason, SectorSize, Version, VolumeId},
 };
@@ -32,8 +34,10 @@ pub(super) fn volume_report(id: VolumeId, holder: &Location, volume: berth::Volu
         until_unix_seconds: it.until_unix_seconds,
         is_old_copy: it.is_old_copy,
     });
+    let backups = Some(backup_status(volume.backups.unwrap_or_default(), &volume.source));
     VolumeReport {
         id,
+        backups: backups.filter(|status| *status != BackupStatus::default()).map(Box::new),
         holder: holder.clone(),
         recorded_node: Location::of(&volume.node),
         pool: volume.pool.parse().unwrap_or_default(),
@@ -71,6 +75,34 @@ pub(super) fn volume_report(id: VolumeId, holder: &Location, volume: berth::Volu
     }
 }
 
+fn backup_status(status: berth::BackupStatus, source: &str) -> BackupStatus {
+    let progress = status.progress.map(|it| Progress { done: Bytes(it.done_bytes), total: Bytes(it.total_bytes) });
+    BackupStatus {
+        restored_from: source.parse().ok(),
+        last: status.last.parse().ok().map(|id| (id, status.last_unix_nanos)),
+        running: status.running.parse().ok().zip(progress),
+        failure: Some(status.failure).filter(|why| !why.is_empty()),
+        serves: status.serves.parse().ok(),
+        is_unknown_to_store: status.unknown_to_store,
+    }
+}
+
+impl From<BackupStatus> for berth::BackupStatus {
+    fn from(status: BackupStatus) -> Self {
+        let ((last, time), (running, progress)) = (status.last.unzip(), status.running.unzip());
+        let [last, running, serves] = [last, running, status.serves].map(|id| id.map(String::from).unwrap_or_default());
+        Self {
+            last,
+            last_unix_nanos: time.unwrap_or_default(),
+            running,
+            progress: progress.map(Into::into),
+            failure: status.failure.unwrap_or_default(),
+            serves,
+            unknown_to_store: status.is_unknown_to_store,
+        }
+    }
+}
+
 impl From<VolumeReport> for berth::Volume {
     fn from(report: VolumeReport) -> Self {
         let custody = report.context.as_deref().map(|context| berth::Custody {
@@ -83,8 +115,11 @@ impl From<VolumeReport> for berth::Volume {
         let only_copying = report.is_only_copying && report.problems.message.is_empty();
         let copying = report.progress().map(Into::into);
         let (group, group_name) = report.group.map(|group| (group.id.into(), group.name)).unwrap_or_default();
+        let restored_from = report.backups.as_ref().and_then(|it| it.restored_from.clone()).map(String::from);
         Self {
             id: report.id.into(),
+            stored: None,
+            backups: report.backups.map(|it| (*it).into()).filter(|it| *it != berth::BackupStatus::default()),
             name: report.name.map(|name| name.as_str().into()).unwrap_or_default(),
             node: report.recorded_node.to_string(),
             pool: report.pool.to_string(),
@@ -94,7 +129,7 @@ impl From<VolumeReport> for berth::Volume {
             problem: if only_copying { "it is still being copied".into() } else { report.problems.message },
             created_unix_nanos: report.created_unix_nanos,
             claim: report.claim,
-            source: report.source.map(String::from).unwrap_or_default(),
+            source: report.source.map(String::from).or(restored_from).unwrap_or_default(),
             copying,
             temporary: report.is_temporary,
             custody,

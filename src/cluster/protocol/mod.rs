@@ -22,8 +22,8 @@ use crate::{
         csi::{self, controller_client::ControllerClient, volume_capability},
     },
     volume::{
-        AccessType, Bytes, CLUSTER_KEY, Generation, IdType, Location, Map, Owner, PoolName, Tombstone, Version,
-        VolumeId, VolumeName,
+        AccessType, Bytes, CLUSTER_KEY, Generation, IdType, Location, Map, Owner, PoolName, StoreName, Tombstone,
+        Version, VolumeId, VolumeName,
     },
 };
 
@@ -124,6 +124,7 @@ impl Updates {
                 return Ok(Update {
                     homes: message.homes.iter().map(|home| Location::of(home)).collect(),
                     revision: message.revision,
+                    stores: message.stores.iter().filter_map(|name| StoreName::parse("store", name).ok()).collect(),
                     pools: message.pools.into_iter().filter_map(|pool| pool_report(&node, pool)).collect(),
                     changed: changed.into_iter().filter_map(|volume| VolumeReport::read(&node, volume)).collect(),
                     removed,

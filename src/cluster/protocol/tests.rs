@@ -5,6 +5,10 @@ fn id(prefix: char) -> String {
     format!("{prefix}-5bce98f73f3ed0c8-37a8eec1-3e23e8160039594a-ee792b08b2fa0f9e")
 }
 
+fn backup(digit: char) -> String {
+    format!("b-3e23e8160039594aee792b08b2fa0f9e-5bce98f73f3ed0c{digit}-far")
+}
+
 fn report(volume: &berth::Volume) -> VolumeReport {
     VolumeReport::read(&Location::of("b"), volume.clone()).unwrap()
 }
@@ -43,6 +47,15 @@ fn a_list_shows_what_the_node_has_reported() {
         rounding_bytes: 9,
         group: id('g'),
         group_name: "nightly".into(),
+        backups: Some(berth::BackupStatus {
+            last: backup('1'),
+            last_unix_nanos: 10,
+            running: backup('2'),
+            progress: copying,
+            failure: "down".into(),
+            serves: backup('3'),
+            unknown_to_store: true,
+        }),
         ..damaged()
     };
     let arriving = berth::Custody { arriving: true, ..custody.clone() };
@@ -56,7 +69,7 @@ fn a_list_shows_what_the_node_has_reported() {
         (Some(sealed), None),
     ];
     let volumes = states.map(|(custody, copying)| berth::Volume { custody, copying, ..full.clone() });
-    for volume in volumes.into_iter().chain([damaged()]) {
+    for volume in volumes.into_iter().chain([damaged(), berth::Volume { source: backup('4'), ..damaged() }]) {
         assert_eq!(berth::Volume::from(report(&volume)), volume);
     }
 }

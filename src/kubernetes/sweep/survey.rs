@@ -107,6 +107,8 @@ impl Sweeper {
             let all = [IdType::Volume, IdType::Snapshot]
                 .into_iter()
                 .flat_map(|id_type| directory.all(VolumeId::starting_at(id_type, None)));
+            // A backup's snapshot is its node's to keep or drop.
+            let all = all.filter(|volume| volume.backups.as_ref().is_none_or(|it| it.serves.is_none()));
             all.map(|volume| (volume.id, volume.cluster == *identity)).collect()
         };
         let with_snapshots = all.iter().any(|(id, is_ours)| *is_ours && id.id_type() == IdType::Snapshot);

@@ -60,7 +60,7 @@ fn needs_small_sectors(filesystem: Filesystem, device: &Path) -> Result<bool, Sy
 
 /// Lets a copy be mounted beside its source. ext4 needs nothing, and XFS only a mount option.
 pub fn renew_uuid(copy: &Volume, data: &Path) -> Result<(), SysError> {
-    if copy.kind == AccessType::Mount(Filesystem::Btrfs) && copy.source.is_some() {
+    if copy.kind == AccessType::Mount(Filesystem::Btrfs) && copy.is_copy() {
         btrfs_identity::renew(data, copy.size, copy.id)
     } else {
         Ok(())

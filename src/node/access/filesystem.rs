@@ -72,7 +72,7 @@ impl Attached<'_, '_> {
     }
 
     pub fn mount(mut self, path: &Path, flags: &MountFlags) -> Result<(), NodeError> {
-        let (kind, device, is_copy) = (self.kind, self.device.path(), self.volume.source.is_some());
+        let (kind, device, is_copy) = (self.kind, self.device.path(), self.volume.is_copy());
         self.undo_what_was_cut_short()?;
         if !filesystem::is_present(kind, &device).map_err(|error| NodeError::Damaged(error.to_string()))? {
             return Err(self.damaged(format!("it was formatted as {kind}, and no such superblock is there now")));

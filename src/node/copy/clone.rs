@@ -1,4 +1,4 @@
-//! Creates a volume as a copy of a snapshot or of another volume.
+//! Creates a volume as a copy of a snapshot, a backup or another volume.
 //!
 //! Where blocks cannot be shared, the volume exists from the start. That holds its name and its space across restarts.
 
@@ -17,7 +17,7 @@ use crate::{
 pub enum Remote {
     /// Nothing: if there is one, it must be on this node.
     No,
-    /// It is on another node, which has not been asked yet.
+    /// It is on another node or in a store, which has not been asked yet.
     Unasked,
     Offered(RemoteView),
 }
@@ -30,7 +30,6 @@ impl NameLock {
         remote: Remote,
     ) -> Result<Arc<Volume>, NodeError> {
         let id_type = request.source.as_ref().map_or(IdType::Volume, |source| source.id_type);
-        let source = request.source_id().ok_or(NodeError::NoSource(id_type))?;
         let record = |shape: Shape| {
             let kind =
                 request.kind_for(&shape).ok_or(NodeError::SourceKind { has: shape.kind, wants: request.kind })?;
@@ -48,6 +47,7 @@ impl NameLock {
                 Ok(self.create(pool, copy, hold, None, None)?.start_transfer(remote))
             }
             Remote::No => {
+                let source = request.source_id().ok_or(NodeError::NoSource(id_type))?;
                 // A deleted source of the same name would wait for this very call's lock.
                 self.node.pools.find(source).map_err(NodeError::of_source)?;
                 let lock = self.then(source)?;

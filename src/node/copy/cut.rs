@@ -44,21 +44,11 @@ impl<'a> Plan<'a> {
 }
 
 /// Each plan copies the source in its place. Jobs go on with what is not whole. An error leaves nothing.
-pub fn begin(mut plans: Vec<Plan>, mut sources: Vec<Source>) -> Result<Vec<Arc<Volume>>, NodeError> {
+pub fn begin(mut plans: Vec<Plan>, sources: Vec<Source>) -> Result<Vec<Arc<Volume>>, NodeError> {
     let targets: Vec<_> = plans.iter().map(|plan| plan.pool.clone()).collect();
     let pools: Vec<_> = sources.iter().map(|source| source.volume.pool.clone()).collect();
     let holds = zip(&plans, &targets).map(|(plan, pool)| pool.book_new(&plan.copy)).collect::<Result<Vec<_>, _>>()?;
-    let cuts =
-        zip(zip(&plans, &sources), &pools).map(|((plan, source), pool)| prepare(plan, source, pool, plans.len() > 1));
-    let mut cuts = cuts.collect::<Result<Option<Vec<_>>, _>>()?;
-    if let Some(cuts) = cuts.as_mut().filter(|cuts| cuts.iter().any(|cut| cut.needs_passes())) {
-        sources = make_passes(&plans, sources, cuts)?;
-    }
-    // One that is cut in a single step needs no holding while all the others stand still.
-    let allowed = usize::from(cuts.is_some() || plans.len() == 1);
-    if let Some(source) = sources.iter().filter(|source| source.is_unfreezable).nth(allowed) {
-        return Err(source.cannot_be_held());
-    }
+    let (cuts, sources) = prepare_all(&plans, sources, &pools, false)?;
     let begun = match cuts {
         Some(cuts) => cut_first(&mut plans, &sources, holds, cuts),
         None => copy_first(&plans, &sources, holds),
@@ -72,18 +62,54 @@ pub fn begin(mut plans: Vec<Plan>, mut sources: Vec<Source>) -> Result<Vec<Arc<V
     })
 }
 
+/// Cuts only the view that each plan's copy would be made from. `None` if some source can have none.
+pub fn views(plans: &[Plan], sources: Vec<Source>) -> Result<Option<Moment>, NodeError> {
+    let pools: Vec<_> = sources.iter().map(|source| source.volume.pool.clone()).collect();
+    let (Some(cuts), sources) = prepare_all(plans, sources, &pools, true)? else { return Ok(None) };
+    let time = cut_together(plans, &sources, &cuts)?;
+    zip(plans, cuts)
+        .try_for_each(|(plan, cut)| cut.keep_view().map_err(|error| NodeError::unmade(&plan.copy, error)))?;
+    Ok(Some(time))
+}
+
+type Cuts<'a> = Vec<Box<dyn Cut + 'a>>;
+
+/// No cuts, unless each source can have one.
+fn prepare_all<'a, 'b>(
+    plans: &[Plan],
+    mut sources: Vec<Source<'b>>,
+    pools: &'a [Arc<OpenPool>],
+    only_views: bool,
+) -> Result<(Option<Cuts<'a>>, Vec<Source<'b>>), NodeError> {
+    let cuts = zip(zip(plans, &sources), pools);
+    let cuts = cuts.map(|((plan, source), pool)| prepare(plan, source, pool, plans.len() > 1, only_views));
+    let mut cuts = cuts.collect::<Result<Option<Vec<_>>, _>>()?;
+    if let Some(cuts) = cuts.as_mut().filter(|cuts| cuts.iter().any(|cut| cut.needs_passes())) {
+        sources = make_passes(plans, sources, cuts)?;
+    }
+    // One that is cut in a single step needs no holding while all the others stand still.
+    let allowed = usize::from(cuts.is_some() || plans.len() == 1);
+    let loose = sources.iter().filter(|source| source.is_unfreezable).nth(allowed).map(Source::cannot_be_held);
+    loose.map_or(Ok((cuts, sources)), Err)
+}
+
 fn prepare<'a>(
     plan: &Plan,
     source: &Source,
     pool: &'a OpenPool,
     is_group: bool,
+    only_view: bool,
 ) -> Result<Option<Box<dyn Cut + 'a>>, NodeError> {
     let volume = &source.volume;
     let would_freeze_twice = is_group && source.mount.is_some() && pool.views().cut_freezes(volume.kind);
     if (would_freeze_twice && !freeze::can_nest()) || pool.expect_no_fault().is_err() {
         return Ok(None);
     }
-    pool.views().prepare_cut(volume, &plan.copy, &pool.ledger).map_err(|error| NodeError::unmade(&plan.copy, error))
+    match only_view {
+        true => pool.views().prepare_view(volume, Version::of(plan.copy.id), &pool.ledger),
+        false => pool.views().prepare_cut(volume, &plan.copy, &pool.ledger),
+    }
+    .map_err(|error| NodeError::unmade(&plan.copy, error))
 }
 
 /// They can take long, so the sources serve their other calls meanwhile.

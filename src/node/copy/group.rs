@@ -49,17 +49,25 @@ impl Node {
         sources: Vec<VolumeId>,
         parameters: SnapshotParameters,
     ) -> Result<GroupSnapshot, NodeError> {
+        self.cut_group(name, sources, parameters, |_| {}).await.map_err(made_final)
+    }
+
+    /// The same, and it tells a lack of room from other refusals.
+    pub(super) async fn cut_group(
+        self: &Arc<Self>,
+        name: VolumeName,
+        sources: Vec<VolumeId>,
+        parameters: SnapshotParameters,
+        edit: impl Fn(&mut Volume) + Send + 'static,
+    ) -> Result<GroupSnapshot, NodeError> {
         let digest = name.digest_as(IdType::Group);
         let share = sources.first().and_then(|id| self.pools.slot_of(*id)).map(|slot| (slot, Work::Change));
-        let take = async {
-            let group = self
-                .exclusively_in(share, digest, move |lock| lock.find_or_take_group(&name, &sources, parameters))
-                .await?;
-            let Some(uncut) = group.first_uncut() else { return Ok(group) };
-            self.await_job(uncut.id).await;
-            self.exclusively(group.id, move |lock| lock.expect_group_cut(digest)?.ok_or(NodeError::Busy)).await
-        };
-        take.await.map_err(made_final)
+        let group = self
+            .exclusively_in(share, digest, move |lock| lock.find_or_take_group(&name, &sources, &parameters, edit))
+            .await?;
+        let Some(uncut) = group.first_uncut() else { return Ok(group) };
+        self.await_job(uncut.id).await;
+        self.exclusively(group.id, move |lock| lock.expect_group_cut(digest)?.ok_or(NodeError::Busy)).await
     }
 
     pub fn group(&self, id: VolumeId, members: &[VolumeId]) -> Result<GroupSnapshot, NodeError> {
@@ -91,7 +99,8 @@ impl NameLock {
         &self,
         name: &VolumeName,
         sources: &[VolumeId],
-        parameters: SnapshotParameters,
+        parameters: &SnapshotParameters,
+        edit: impl Fn(&mut Volume),
     ) -> Result<GroupSnapshot, NodeError> {
         let (node, digest) = (&self.node, name.digest_as(IdType::Group));
         // Looked for first, so that a disk that has just returned is heard.
@@ -126,8 +135,9 @@ impl NameLock {
             .collect::<Result<Vec<_>, _>>()?;
         let mut plans = Vec::new();
         for (lock, source) in zip(&locks, &sources) {
-            let copy =
+            let mut copy =
                 Volume { group: group.clone(), ..source.snapshot(&name.of_member(&source.volume.name), parameters)? };
+            edit(&mut copy);
             if node.pools.id_of(IdType::Snapshot, &copy.name).is_some() {
                 return Err(NodeError::NameTaken(copy.name));
             }

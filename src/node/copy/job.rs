@@ -99,7 +99,7 @@ impl Job {
         self.stop.cancel();
     }
 
-    fn why_it_ended(&self) -> NodeError {
+    pub(super) fn why_it_ended(&self) -> NodeError {
         let cancelled = |why| NodeError::CannotCopy(format!("the copy was cancelled, since {why}"));
         self.cancelled_because.get().map_or(NodeError::Transfer("it was called off".into()), cancelled)
     }

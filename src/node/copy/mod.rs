@@ -1,7 +1,8 @@
-//! Snapshots, clones, restores and moves: ranges of a view, copied into a target by a job.
+//! Snapshots, clones, restores, moves and backups: ranges of a view, copied into a target by a job.
 //!
 //! A source's lock is held only to cut the view.
 
+mod backup;
 mod changes;
 mod clone;
 mod cut;
@@ -17,6 +18,7 @@ mod source;
 mod start;
 mod target;
 
+pub use backup::{BackupActivity, BackupRequest, Backups};
 pub use changes::Changes;
 pub use clone::Remote;
 pub use freezer::Freezer;

@@ -184,7 +184,7 @@ impl NameLock {
                     return Ok(Outcome::Offered(source.volume.offer_as_it_lies()?.0));
                 }
                 let snapshot = self
-                    .take_snapshot(source, name, Default::default(), |snapshot| snapshot.temporary = true)
+                    .take_snapshot(source, name, &Default::default(), |snapshot| snapshot.temporary = true)
                     .map_err(made_final)?;
                 jobs.mark_unread(snapshot.id);
                 snapshot

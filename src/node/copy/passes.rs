@@ -18,11 +18,23 @@ use super::{
 use crate::{
     linux::{self, BlockMap, image::Image},
     node::{Node, NodeError, OpenPool},
-    volume::{Moment, Volume, VolumeId},
+    volume::{Bytes, Moment, Volume, VolumeId},
 };
 
 /// A source can be staged or unstaged during a pass, which then does not count.
 const MOST_ROUNDS: usize = 3;
+
+/// Is told how long each step's reading took, and may end the pass.
+pub type Watch<'a> = &'a mut (dyn FnMut(Duration) -> Result<(), NodeError> + Send);
+
+/// A target that each pass makes equal to its source.
+pub trait Mirror {
+    fn source(&self) -> VolumeId;
+    fn size(&self) -> Bytes;
+    /// While the writer runs. It leaves nothing for the freeze to finish.
+    fn live_pass(&mut self, job: &Job, image: &Image, watch: Watch) -> Result<(), NodeError>;
+    fn frozen_pass(&mut self, job: &Job, image: &Image, watch: Watch) -> Result<(), NodeError>;
+}
 
 struct Member<'a> {
     source: VolumeId,
@@ -43,22 +55,32 @@ struct Before {
 }
 
 pub fn start(node: &Arc<Node>, copies: Vec<Arc<Volume>>) {
-    spawn_local(node, copies, |node, job, copies| {
-        run(node, job, copies).map_err(|error| match error {
-            NodeError::NotFound(_) => NodeError::CannotCopy("its source was deleted; choose another".into()),
-            NodeError::System(_) => NodeError::cannot_copy(error),
-            NodeError::Unsaved { .. } | NodeError::Damaged(_) => NodeError::CannotCopy(error.to_string()),
-            other => other,
-        })
-    });
+    spawn_local(node, copies, |node, job, copies| run(node, job, copies).map_err(made_final));
+}
+
+pub fn made_final(error: NodeError) -> NodeError {
+    match error {
+        NodeError::NotFound(_) => NodeError::CannotCopy("its source was deleted; choose another".into()),
+        NodeError::System(_) => NodeError::cannot_copy(error),
+        NodeError::Unsaved { .. } | NodeError::Damaged(_) => NodeError::CannotCopy(error.to_string()),
+        other => other,
+    }
+}
+
+pub fn copy_and_cut(node: &Arc<Node>, job: &Job, members: &mut [impl Mirror]) -> Result<Moment, NodeError> {
+    let _reading: Vec<_> = members.iter().map(|member| node.jobs.read(member.source(), job)).collect();
+    let mut rounds = (0..MOST_ROUNDS).filter_map(|_| round(node, job, members).transpose());
+    rounds.next().unwrap_or_else(|| Err(written_under_freeze()))
+}
+
+pub fn expect_size(source: &Source, mirror: &impl Mirror) -> Result<(), NodeError> {
+    let expanded = || NodeError::Transfer("its source was expanded, so it starts afresh".into());
+    (source.volume.size == mirror.size()).then_some(()).ok_or_else(expanded)
 }
 
 fn run(node: &Arc<Node>, job: &Job, copies: &[Arc<Volume>]) -> Result<(), NodeError> {
     let mut members = copies.iter().map(|copy| Member::open(node, job, copy)).collect::<Result<Vec<_>, _>>()?;
-    let reading: Vec<_> = members.iter().map(|member| node.jobs.read(member.source, job)).collect();
-    let mut rounds = (0..MOST_ROUNDS).filter_map(|_| round(node, job, &mut members).transpose());
-    let time = rounds.next().unwrap_or_else(|| Err(written_under_freeze()))?;
-    drop(reading);
+    let time = copy_and_cut(node, job, &mut members)?;
     members.into_iter().try_for_each(|Member { target, digests, .. }| {
         target.copy.is_snapshot().then(|| digests.keep()).transpose()?;
         node.freezer.note_pause(target.copy.id, time.pause);
@@ -67,9 +89,9 @@ fn run(node: &Arc<Node>, job: &Job, copies: &[Arc<Volume>]) -> Result<(), NodeEr
 }
 
 /// Returns `None` if it takes another round.
-fn round(node: &Arc<Node>, job: &Job, members: &mut [Member]) -> Result<Option<Moment>, NodeError> {
+fn round(node: &Arc<Node>, job: &Job, members: &mut [impl Mirror]) -> Result<Option<Moment>, NodeError> {
     let longest = node.freezer.longest;
-    let ids: Vec<_> = members.iter().map(|member| member.source).collect();
+    let ids: Vec<_> = members.iter().map(Mirror::source).collect();
     let mut before =
         with_sources(node, job, &ids, |sources| sources.iter().map(Before::of).collect::<Result<Vec<_>, _>>())?;
     // They stay open to the end, or a logical volume could be deactivated, and count its writes afresh.
@@ -77,21 +99,16 @@ fn round(node: &Arc<Node>, job: &Job, members: &mut [Member]) -> Result<Option<M
     for (member, before) in zip(&mut *members, &mut before) {
         let views = before.pool.views();
         let mut image =
-            if before.is_idle { views.open_at_rest(&before.volume)? } else { views.open(member.source, false)? };
+            if before.is_idle { views.open_at_rest(&before.volume)? } else { views.open(member.source(), false)? };
         if !before.is_idle {
             image.keep_to(before.used.take())?;
         }
-        member.pass(job, &image, &mut |reading| before.watch(reading, &mut left, longest))?;
-        // So that no checkpoint is left for the freeze.
-        let total = member.target.progress.total;
-        member.target.checkpoint(total.0)?;
+        member.live_pass(job, &image, &mut |reading| before.watch(reading, &mut left, longest))?;
         images.push(image);
     }
 
     with_sources(node, job, &ids, |sources| {
-        if zip(sources, &*members).any(|(source, member)| source.volume.size != member.target.progress.total) {
-            return Err(NodeError::Transfer("its source was expanded, so it starts afresh".into()));
-        }
+        zip(sources, &*members).try_for_each(|(source, member)| expect_size(source, member))?;
         let can_catch_up = |(source, before): (&Source, &Before)| source.mount.is_some() && before.is_mounted;
         let start = Instant::now();
         let frozen = sources.iter().map(Source::freeze).collect::<Result<Vec<_>, _>>()?;
@@ -103,7 +120,7 @@ fn round(node: &Arc<Node>, job: &Job, members: &mut [Member]) -> Result<Option<M
                 true => {}
                 false if can_catch_up((source, before)) => {
                     image.keep_to(source.used_blocks())?;
-                    member.pass(job, image, &mut |reading| before.watch(reading, &mut left, longest))?
+                    member.frozen_pass(job, image, &mut |reading| before.watch(reading, &mut left, longest))?
                 }
                 false if before.is_unfreezable && source.is_unfreezable => return Err(before.written_to()),
                 false => return Ok(None),
@@ -142,13 +159,23 @@ impl<'a> Member<'a> {
         }
         Ok(Self { source: copy.source.ok_or(NodeError::Interrupted)?, target, digests })
     }
+}
 
-    fn pass(
-        &mut self,
-        job: &Job,
-        image: &Image,
-        watch: &mut (dyn FnMut(Duration) -> Result<(), NodeError> + Send),
-    ) -> Result<(), NodeError> {
+impl Mirror for Member<'_> {
+    fn source(&self) -> VolumeId {
+        self.source
+    }
+
+    fn size(&self) -> Bytes {
+        self.target.progress.total
+    }
+
+    fn live_pass(&mut self, job: &Job, image: &Image, watch: Watch) -> Result<(), NodeError> {
+        self.frozen_pass(job, image, watch)?;
+        self.target.checkpoint(self.size().0)
+    }
+
+    fn frozen_pass(&mut self, job: &Job, image: &Image, watch: Watch) -> Result<(), NodeError> {
         let all = 0..self.target.progress.total.0;
         job.copy(&mut ChangedBlocks { image, digests: &self.digests, watch }, &mut self.target, all)
     }

@@ -20,19 +20,27 @@ impl Node {
         parameters: SnapshotParameters,
         edit: impl FnOnce(&mut Volume) + Send + 'static,
     ) -> Result<Arc<Volume>, NodeError> {
+        self.cut_snapshot(name, source, parameters, edit).await.map_err(made_final)
+    }
+
+    /// The same, and it tells a lack of room from other refusals.
+    pub(super) async fn cut_snapshot(
+        self: &Arc<Self>,
+        name: VolumeName,
+        source: Option<VolumeId>,
+        parameters: SnapshotParameters,
+        edit: impl FnOnce(&mut Volume) + Send + 'static,
+    ) -> Result<Arc<Volume>, NodeError> {
         let share = source.and_then(|id| self.pools.slot_of(id)).map(|slot| (slot, Work::Change));
-        let take = async {
-            let digest = name.digest_as(IdType::Snapshot);
-            let snapshot = self
-                .exclusively_in(share, digest, move |lock| lock.find_or_take_snapshot(&name, source, parameters, edit))
-                .await?;
-            if !snapshot.state().is_uncut() {
-                return Ok(snapshot);
-            }
-            self.await_job(snapshot.id).await;
-            self.exclusively(snapshot.id, move |lock| lock.expect_cut(&snapshot)).await
-        };
-        take.await.map_err(made_final)
+        let digest = name.digest_as(IdType::Snapshot);
+        let snapshot = self
+            .exclusively_in(share, digest, move |lock| lock.find_or_take_snapshot(&name, source, &parameters, edit))
+            .await?;
+        if !snapshot.state().is_uncut() {
+            return Ok(snapshot);
+        }
+        self.await_job(snapshot.id).await;
+        self.exclusively(snapshot.id, move |lock| lock.expect_cut(&snapshot)).await
     }
 
     /// However long that takes.
@@ -61,7 +69,7 @@ impl NameLock {
         &self,
         name: &VolumeName,
         source: Option<VolumeId>,
-        parameters: SnapshotParameters,
+        parameters: &SnapshotParameters,
         edit: impl FnOnce(&mut Volume),
     ) -> Result<Arc<Volume>, NodeError> {
         // Looked for first, so that a disk that has just returned is heard.
@@ -86,7 +94,7 @@ impl NameLock {
         &self,
         source: Source,
         name: &VolumeName,
-        parameters: SnapshotParameters,
+        parameters: &SnapshotParameters,
         edit: impl FnOnce(&mut Volume),
     ) -> Result<Arc<Volume>, NodeError> {
         let pool = source.volume.pool.clone();
@@ -112,10 +120,12 @@ impl NameLock {
 pub(super) fn expect_parameters(
     name: &VolumeName,
     snapshot: &Volume,
-    wanted: SnapshotParameters,
+    wanted: &SnapshotParameters,
 ) -> Result<(), NodeError> {
     let is_thin = snapshot.booked_size.is_some();
-    if is_thin == wanted.is_thin {
+    if snapshot.backup.as_ref().map(|note| &note.id.store) != wanted.store.as_ref() {
+        Err(NodeError::SnapshotOfAnother(name.clone()))
+    } else if is_thin == wanted.is_thin || wanted.store.is_some() {
         Ok(())
     } else {
         Err(NodeError::SnapshotProvisioning { name: name.clone(), is_thin })

@@ -84,7 +84,7 @@ impl<'a> LockedVolume<'a> {
 
 impl Source<'_> {
     /// The record of a snapshot that is yet to be taken.
-    pub fn snapshot(&self, name: &VolumeName, parameters: SnapshotParameters) -> Result<Volume, SysError> {
+    pub fn snapshot(&self, name: &VolumeName, parameters: &SnapshotParameters) -> Result<Volume, SysError> {
         let snapshot = self.volume.snapshot(name, self.volume.pool.birth(&self.volume.node().location)?);
         Ok(if parameters.is_thin { snapshot.holding(self.data_size()?) } else { snapshot })
     }

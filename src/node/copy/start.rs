@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use nix::errno::Errno;
 use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
 
 use super::{
     Bandwidth, Job, Offer, Target, View,
@@ -19,12 +20,18 @@ use crate::{
 /// Well under the sidecars' time-outs.
 const COPY_WAIT: Duration = Duration::from_secs(5);
 
-/// What another node has offered.
+/// What another node has offered, or a store holds.
 pub struct RemoteView {
     pub shape: Shape,
     pub version: Version,
     pub view: Box<dyn View>,
     pub bandwidth: Option<Arc<Bandwidth>>,
+    /// The job waits for one of these.
+    pub turns: Option<Arc<Semaphore>>,
+    /// Stops the job, for a view that must hear of that.
+    pub stop: Option<CancellationToken>,
+    /// Whether each write is read back from the disk.
+    pub is_read_back: bool,
 }
 
 /// Within one node, where the copy's pool lets a few run at once.
@@ -64,11 +71,14 @@ fn spawn(node: &Arc<Node>, job: Job, turns: Option<Arc<Semaphore>>, copies: Vec<
 }
 
 impl LockedVolume<'_> {
-    pub fn start_transfer(&self, RemoteView { mut view, bandwidth, .. }: RemoteView) -> Arc<Volume> {
-        spawn(self.node(), Job::new(self.node(), bandwidth), None, vec![self.record()], move |node, job, copies| {
+    pub fn start_transfer(&self, remote: RemoteView) -> Arc<Volume> {
+        let RemoteView { mut view, bandwidth, turns, stop, is_read_back, .. } = remote;
+        let mut job = Job::new(self.node(), bandwidth);
+        job.stop = stop.unwrap_or(job.stop);
+        spawn(self.node(), job, turns, vec![self.record()], move |node, job, copies| {
             let mut target = VolumeTarget::open(node, job, &copies[0])?;
             let rest = target.rest();
-            target.verifies = true;
+            target.verifies = is_read_back;
             job.copy(view.as_mut(), &mut target, rest).and_then(|()| target.commit(None))
         });
         self.record()
@@ -160,7 +170,7 @@ fn copy_view(node: &Arc<Node>, job: &Job, copy: &Volume) -> Result<(), NodeError
     target.commit(None)
 }
 
-fn lost(how: impl ToString) -> NodeError {
+pub(super) fn lost(how: impl ToString) -> NodeError {
     NodeError::CannotCopy(format!("the view of its moment is lost: {}", how.to_string()))
 }
 

@@ -16,6 +16,17 @@ use crate::{
 impl Node {
     /// Returns only a whole volume. A copy that takes long goes on, and the caller is told to ask again.
     pub async fn create(self: &Arc<Self>, request: CreateRequest, remote: Remote) -> Result<Arc<Volume>, NodeError> {
+        match request.backup_id() {
+            Some(backup) => self.restore(request, backup).await,
+            None => self.create_from(request, remote).await,
+        }
+    }
+
+    pub(in crate::node) async fn create_from(
+        self: &Arc<Self>,
+        request: CreateRequest,
+        remote: Remote,
+    ) -> Result<Arc<Volume>, NodeError> {
         let (name, slot) = (request.name.clone(), self.pools.slot(&request.parameters.pool).ok());
         let begin = move |lock: &NameLock| lock.begin_create(&request, remote);
         // A pool that has failed still knows its names, so a new one can go to another node.
@@ -64,7 +75,8 @@ impl NameLock {
             return Err(NodeError::NodeNotAllowed(node.location.clone()));
         }
         let pool = pool?;
-        super::modify::check_limits(node, &pool.spec, &request.parameters.change, Settings::default())?;
+        super::modify::check_limits(node, &pool.spec, &request.parameters.change, &Settings::default())?;
+        node.check_schedule(&request.parameters.change, &Settings::default())?;
         if request.source.is_some() {
             return self.create_clone(&pool, request, remote);
         }

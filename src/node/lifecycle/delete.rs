@@ -17,6 +17,7 @@ impl NameLock {
         match (volume.state(), &volume.group) {
             (State::Condemned(_), _) => volume.carry_out_tombstone(),
             (State::Trashed(..) | State::Arriving(_), _) => volume.erase(),
+            (State::Ready, _) if volume.backup.is_some() => volume.erase(),
             (_, Some(group)) => Err(NodeError::GroupMember(group.name.clone())),
             (State::Copying(_) | State::Failed(_), _) => volume.erase(),
             (State::Sealed { .. } | State::Arrived(_), _) => Err(NodeError::ChangingHands),
@@ -26,9 +27,22 @@ impl NameLock {
                     volume.unmounted_devices()?;
                     volume.cancel_copies("its source was deleted")?;
                 }
-                if keep.is_zero() { volume.erase() } else { volume.move_to_trash(Cause::Deleted, keep) }
+                let base = volume.last_backup.as_ref().and_then(|last| last.base);
+                if keep.is_zero() { volume.erase() } else { volume.move_to_trash(Cause::Deleted, keep) }?;
+                base.into_iter().for_each(|base| self.drop_base(base));
+                Ok(())
             }
         }
+    }
+
+    /// So that the room is back when the call returns.
+    fn drop_base(&self, base: VolumeId) {
+        let dropped = self.then(base).and_then(|lock| lock.drop_if_outdated(base));
+        dropped.unwrap_or_else(|error| tracing::warn!(%error, "a base is left to housekeeping"));
+    }
+
+    pub fn drop_if_outdated(&self, base: VolumeId) -> Result<(), NodeError> {
+        self.stored(base).ok().filter(|it| self.node.is_outdated_base(it)).map_or(Ok(()), LockedVolume::erase)
     }
 }
 

@@ -16,12 +16,14 @@ enum Chore {
     Resume,
     Delete,
     DeleteGroup,
+    DropBase,
 }
 
 impl Node {
     /// The first round ends before any call is served, so that none finds half a group.
     pub async fn start_housekeeping(self: Arc<Self>) {
-        self.do_chores(|chore| chore != Chore::Delete).await;
+        self.do_chores(|chore| !matches!(chore, Chore::Delete | Chore::DropBase)).await;
+        tokio::spawn(self.clone().tend_backups());
         tokio::spawn(async move {
             loop {
                 self.do_chores(|_| true).await;
@@ -44,6 +46,7 @@ impl Node {
                 }
                 Chore::Resume => lock.stored(id)?.resume_here().map(drop),
                 Chore::Delete => lock.delete(id),
+                Chore::DropBase => lock.stored(id)?.erase(),
                 Chore::DeleteGroup => lock.delete_group(subject, &[]),
             };
             // One that hangs goes on by itself, and holds up no other pool's.
@@ -62,7 +65,8 @@ impl Node {
         match volume.state() {
             State::Trashed(trash, _) => (trash.until_unix_seconds <= unix_seconds()).then_some(Chore::Delete),
             State::Condemned(_) => Some(Chore::Delete),
-            _ if volume.temporary && is_abandoned() => Some(Chore::Delete),
+            _ if self.is_outdated_base(volume) => Some(Chore::DropBase),
+            _ if volume.temporary && volume.backup.is_none() && is_abandoned() => Some(Chore::Delete),
             State::Copying(progress) if progress.version == Some(Version::of(id)) && !jobs.is_hopeless(id) => {
                 (!jobs.is_running(id)).then_some(Chore::Resume)
             }

@@ -1,4 +1,4 @@
-//! Changes a volume's provisioning and I/O limits: all of it, or nothing.
+//! Changes a volume's provisioning, I/O limits and backup schedule: all of it, or nothing.
 
 use crate::{
     linux::Device,
@@ -10,8 +10,9 @@ use crate::{
 impl LockedVolume<'_> {
     pub fn modify(&mut self, change: &Change) -> Result<(), NodeError> {
         let (pool, before) = (self.pool.clone(), self.record());
-        check_limits(self.node(), &pool.spec, change, before.settings)?;
-        let after = Volume { settings: change.applied_to(before.settings), ..Volume::clone(&before) };
+        check_limits(self.node(), &pool.spec, change, &before.settings)?;
+        self.node().check_schedule(change, &before.settings)?;
+        let after = Volume { settings: change.applied_to(&before.settings), ..Volume::clone(&before) };
         let devices = self.stack().own(&pool)?;
         if after.settings == before.settings {
             if self.differs_on_disk() {
@@ -47,6 +48,9 @@ impl LockedVolume<'_> {
         hold.into_iter().for_each(|hold| hold.keep());
         tracing::info!(settings = ?self.effective_parameters(), "modified");
         log_warnings(self);
+        if after.settings.backups != before.settings.backups {
+            self.node().forget_backup_failure(self.id);
+        }
         self.configure(&devices).map_err(|error| NodeError::unsaved(&after.pool, error))
     }
 
@@ -60,12 +64,12 @@ impl LockedVolume<'_> {
         } else {
             devices.iter().try_for_each(|device| self.node().throttle.set(device.number, after.settings.limits))?;
         }
-        self.change(|volume| volume.settings = after.settings)
+        self.change(|volume| volume.settings = after.settings.clone())
     }
 }
 
 /// A limit that the volume has already is always feasible, so going back cannot fail.
-pub fn check_limits(node: &Node, pool: &PoolSpec, change: &Change, current: Settings) -> Result<(), ParameterError> {
+pub fn check_limits(node: &Node, pool: &PoolSpec, change: &Change, current: &Settings) -> Result<(), ParameterError> {
     for asked in change.limits.iter().filter(|asked| asked.limit != current.limits.get(asked.kind)) {
         let Some(limit) = asked.limit else { continue };
         let refuse = |why: String, accepted: String| ParameterError::new(&asked.key, &asked.value, why, accepted);

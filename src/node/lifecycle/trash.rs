@@ -44,6 +44,8 @@ impl LockedVolume<'_> {
             volume.id = VolumeId::new(was.id_type(), &birth.node, &volume.pool, birth.tag, &volume.name, birth.random);
             volume.source = if was.id_type() == IdType::Volume { Some(was) } else { kept.source };
             (volume.node, volume.status) = (birth.node, Status::default());
+            // Its backups were the other volume's.
+            (volume.restored_from, volume.last_backup) = (None, None);
         }
         volume.status = volume.status.trashed(Trash { before_undelete: Some(Volume::clone(&kept).into()), ..trash });
         let _new_name = (!self.lock.covers(volume.id)).then(|| self.lock.then(volume.id)).transpose()?;

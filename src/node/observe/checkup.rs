@@ -121,6 +121,7 @@ impl Node {
             size: record.as_ref().map_or(Bytes(0), |volume| volume.size),
             record,
             problem: Some(Reason::DataUnreachable.because("it does not answer")),
+            backups: self.backup_activity(id),
         };
         Reading { summary, allocated: Bytes(0), used: None }
     }

@@ -1,15 +1,17 @@
 //! Checks what Berth needs of its machine, and says how to mend what is wrong. It changes nothing.
 
-use std::{path::Path, sync::Arc};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use super::{Checkup, PoolReport, PoolTrouble, Summary};
 use crate::{
     linux::{self, MountTable, Throttle, command, filesystem},
     node::Node,
-    volume::{Filesystem, KernelVersion, Volume},
+    store::{Store, StoreSpec, Stores},
+    volume::{Filesystem, KernelVersion, Volume, show_duration},
 };
 
 const MOST_NAMED: usize = 5;
+const BACKUP_GRACE: u64 = 900;
 const WEEK: u64 = 7 * 86_400;
 
 #[derive(Clone, Copy)]
@@ -176,6 +178,16 @@ impl Node {
         };
         let remedy = "After a repair, look for its cause in the kernel's log. Growth is tried again at each stage.";
         checks.push(Check::of_all("filesystems", &notes(filesystem_notes), "newly repaired or unable to grow", remedy));
+        let failure = |it: &Summary| Some(format!("{}: {}", describe(it), it.backups.as_ref()?.failure.as_ref()?));
+        let late: Vec<_> = volumes.iter().filter_map(failure).chain(notes(backup_notes)).collect();
+        if !late.is_empty() || self.backups.stores.iter().next().is_some() {
+            checks.push(Check::of_all(
+                "backups",
+                &late,
+                "failing or overdue",
+                "Mend the cause. They go on by themselves.",
+            ));
+        }
         checks.push(Check::of_settings(&[self.warnings.clone(), notes(Volume::warnings)].concat()));
         checks
     }
@@ -184,6 +196,38 @@ impl Node {
 fn describe(summary: &Summary) -> String {
     let name = summary.record.as_ref().map(|record| format!(" {}", record.name)).unwrap_or_default();
     format!("the {}{name} ({})", summary.id.id_type(), summary.id)
+}
+
+/// As the alert has it.
+fn backup_notes(volume: &Volume) -> Vec<String> {
+    let late = volume.backup_due_unix_nanos().map(|due| linux::unix_nanos().saturating_sub(due) / 1_000_000_000);
+    let late = late.filter(|late| *late > volume.settings.backups.every_seconds.max(BACKUP_GRACE));
+    late.map(|late| format!("a backup has been due for {}", show_duration(Duration::from_secs(late))))
+        .into_iter()
+        .collect()
+}
+
+/// All at once, so that one that hangs hides no other.
+pub async fn examine_stores(stores: &Stores) -> Vec<Check> {
+    let examine = async |store: &Arc<Store>| {
+        let (StoreSpec { name, place, passphrase_file }, probe) = (&store.spec, store.probe().await);
+        let reach = probe.map(|()| format!("{place} answers")).map_err(|error| error.fault.to_string());
+        let secrecy = either(
+            passphrase_file.is_some(),
+            "its backups are encrypted",
+            "it has no passphrase, so its backups are not encrypted",
+        );
+        [
+            Check::new(&format!("store {name}"), reach, Level::Failure, "Mend that. Until then its backups wait."),
+            Check::new(
+                &format!("store {name} encryption"),
+                secrecy,
+                Level::Warning,
+                "Give passphraseFile=PATH before its first backup, or to a new store.",
+            ),
+        ]
+    };
+    futures_util::future::join_all(stores.iter().map(examine)).await.into_iter().flatten().collect()
 }
 
 fn filesystem_notes(volume: &Volume) -> Vec<String> {

@@ -7,7 +7,7 @@ use nix::sys::statvfs::statvfs;
 use crate::{
     linux::{Device, Mount},
     node::{
-        MountPoint, Node, NodeError, OpenPool,
+        BackupActivity, MountPoint, Node, NodeError, OpenPool,
         access::{Attachments, Use},
         pools::{Entry, PoolSlot},
     },
@@ -25,6 +25,7 @@ pub struct Summary {
     /// `None` when the record is damaged.
     pub record: Option<Arc<Volume>>,
     pub problem: Option<Problem>,
+    pub backups: Option<BackupActivity>,
 }
 
 pub struct Detail {
@@ -99,7 +100,7 @@ impl Node {
                 (home.unwrap_or(&self.location).clone(), size, None, Some(error.into()))
             }
         };
-        Summary { id, node, pool: pool.spec.name.clone(), size, record, problem }
+        Summary { id, node, pool: pool.spec.name.clone(), size, record, problem, backups: self.backup_activity(id) }
     }
 
     pub fn detail(&self, id: VolumeId) -> Result<Detail, NodeError> {

@@ -9,14 +9,16 @@ use tokio::sync::watch;
 
 use super::{PoolReport, Summary};
 use crate::{
-    node::{Node, OpenPool},
+    node::{BackupActivity, Node, OpenPool},
     volume::{Location, Problem, Volume, VolumeId},
 };
+
+type Told = (Option<Arc<Volume>>, Option<Problem>, Option<Box<BackupActivity>>);
 
 /// What one watcher knows of one pool.
 #[derive(Default)]
 pub struct Seen {
-    told: HashMap<VolumeId, (Option<Arc<Volume>>, Option<Problem>)>,
+    told: HashMap<VolumeId, Told>,
     pool: Weak<OpenPool>,
     changes: usize,
     had_fault: bool,
@@ -63,7 +65,7 @@ impl Node {
                 update.removed.extend(seen.told.remove(&id).map(|_| id));
                 continue;
             };
-            let now = (summary.record.clone(), summary.problem.clone());
+            let now = (summary.record.clone(), summary.problem.clone(), summary.backups.clone().map(Box::new));
             update.changed.extend((seen.told.get(&id) != Some(&now)).then_some(summary));
             seen.told.insert(id, now);
         }

@@ -8,7 +8,7 @@ mod inventory;
 mod traffic;
 
 pub use checkup::{Checkup, Overdue, Reading};
-pub use doctor::{Check, Level, examine_machine};
+pub use doctor::{Check, Level, examine_machine, examine_stores};
 pub use health::PoolTrouble;
 pub use inspect::{Detail, PoolReport, PoolState, Summary, Usage};
 pub use inventory::{Seen, Update};

@@ -160,6 +160,12 @@ impl OpenPool {
         self.entries.lock().count(id_type)
     }
 
+    /// For what watchers must hear of, though the record is the same.
+    pub fn note_change(&self, id: VolumeId) {
+        let mut entries = self.entries.lock();
+        entries.get(&id).cloned().into_iter().for_each(|entry| entries.set(id, Some(entry)));
+    }
+
     pub fn changes(&self, since: Option<usize>) -> (usize, Option<BTreeSet<VolumeId>>) {
         self.entries.lock().changes(since)
     }

@@ -81,15 +81,16 @@ impl DirPool {
     pub(super) fn prepare_reflink<'a>(
         &'a self,
         source: &Volume,
-        copy: &Volume,
+        copy: Option<&Volume>,
+        view: Version,
         to: Image,
         ledger: &Ledger,
     ) -> Result<Option<Box<dyn Cut + 'a>>, PoolError> {
         let path = self.file(source.id, DATA);
         let from = File::open(&path).at("open", &path)?;
         [&from, &to.file].into_iter().try_for_each(extents::overwrite_block_by_block).at("prepare", &path)?;
-        let purpose = match self.begin_sharing(source, copy, ledger).map_err(classify)? {
-            None if !source.is_snapshot() => self.begin_view(source, Version::of(copy.id), ledger)?,
+        let purpose = match copy.map_or(Ok(None), |copy| self.begin_sharing(source, copy, ledger)).map_err(classify)? {
+            None if !source.is_snapshot() => self.begin_view(source, view, ledger)?,
             purpose => purpose,
         };
         Ok(purpose.map(|purpose| {

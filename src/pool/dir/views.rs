@@ -6,7 +6,7 @@ use super::{DATA, DirPool, VIEWS, classify, origin};
 use crate::{
     linux::{BlockMap, Doing, SysError, extents, image::Image},
     pool::{Cut, Ledger, PoolError, Views},
-    volume::{Bytes, Version, Volume, VolumeId},
+    volume::{Bytes, Provisioning, Version, Volume, VolumeId},
 };
 
 impl DirPool {
@@ -50,9 +50,26 @@ impl Views for DirPool {
         ledger: &'a Ledger,
     ) -> Result<Option<Box<dyn Cut + 'a>>, PoolError> {
         match self.blank_for_reflink().map_err(classify)? {
-            Some(to) => self.prepare_reflink(source, copy, to, ledger),
+            Some(to) => self.prepare_reflink(source, Some(copy), Version::of(copy.id), to, ledger),
             None => Ok(self.prepare_snapshot(source, Version::of(copy.id), ledger)?),
         }
+    }
+
+    fn prepare_view<'a>(
+        &'a self,
+        source: &Volume,
+        view: Version,
+        ledger: &'a Ledger,
+    ) -> Result<Option<Box<dyn Cut + 'a>>, PoolError> {
+        match self.blank_for_reflink().map_err(classify)? {
+            Some(to) => self.prepare_reflink(source, None, view, to, ledger),
+            None => Ok(self.prepare_snapshot(source, view, ledger)?),
+        }
+    }
+
+    fn sharing_provisioning(&self, source: &Volume) -> Option<Provisioning> {
+        self.blank_for_reflink().ok().flatten().filter(|_| self.thick_may_share || !source.is_reserved())?;
+        Some(if self.is_on_btrfs && source.is_reserved() { Provisioning::Thick } else { Provisioning::Thin })
     }
 
     fn views(&self) -> Vec<Version> {

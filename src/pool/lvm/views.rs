@@ -105,18 +105,30 @@ impl Views for LvmPool {
         copy: &Volume,
         ledger: &'a Ledger,
     ) -> Result<Option<Box<dyn Cut + 'a>>, PoolError> {
-        let name = if is_thin(source) && is_thin(copy) && source.pool == copy.pool {
-            drop(self.turn_with(Bytes(0))?);
-            copy.id.to_string()
-        } else if source.is_snapshot()
+        if !is_thin(source) || !is_thin(copy) || source.pool != copy.pool {
+            return self.prepare_view(source, Version::of(copy.id), ledger);
+        }
+        drop(self.turn_with(Bytes(0))?);
+        Ok(Some(Box::new(Snapshot { pool: self, ledger, source: source.clone(), name: copy.id.to_string() })))
+    }
+
+    fn prepare_view<'a>(
+        &'a self,
+        source: &Volume,
+        view: Version,
+        ledger: &'a Ledger,
+    ) -> Result<Option<Box<dyn Cut + 'a>>, PoolError> {
+        if source.is_snapshot()
             || self.group.state.lock().layout.missing_disks() > 0
             || (!is_thin(source) && self.overwrite_extents(source, ledger)? == 0)
         {
             return Ok(None);
-        } else {
-            name_of(Version::of(copy.id))
-        };
-        Ok(Some(Box::new(Snapshot { pool: self, ledger, source: source.clone(), name })))
+        }
+        Ok(Some(Box::new(Snapshot { pool: self, ledger, source: source.clone(), name: name_of(view) })))
+    }
+
+    fn sharing_provisioning(&self, source: &Volume) -> Option<Provisioning> {
+        is_thin(source).then_some(Provisioning::Thin)
     }
 
     fn views(&self) -> Vec<Version> {

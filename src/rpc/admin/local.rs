@@ -3,7 +3,7 @@
 use tonic::Request;
 
 use crate::rpc::{
-    Local,
+    Local, backups,
     call::Reply,
     catalogue::Catalogue,
     reply,
@@ -11,7 +11,7 @@ use crate::rpc::{
 };
 use crate::{
     cluster::RouteError,
-    node::NodeError,
+    node::{NodeError, examine_stores},
     proto::berth::{self, admin_server::Admin},
     volume::{IdType, Location},
 };
@@ -71,6 +71,19 @@ impl Admin for Local {
         self.calls.change("Admin.RepairVolume", &call.get_ref().volume, work).await
     }
 
+    async fn list_stores(&self, _: Request<berth::ListStoresRequest>) -> Reply<berth::ListStoresResponse> {
+        let names = self.node.backups.stores.names();
+        self.calls.read("Admin.ListStores", "", async { Ok(berth::ListStoresResponse { names }) }).await
+    }
+
+    async fn list_backups(&self, call: Request<berth::ListBackupsRequest>) -> Reply<berth::ListVolumesResponse> {
+        self.calls.read("Admin.ListBackups", "", backups::list(&self.node.backups.stores, call.get_ref())).await
+    }
+
+    async fn check_store(&self, call: Request<berth::CheckStoreRequest>) -> Reply<berth::StoreCheck> {
+        self.calls.change("Admin.CheckStore", "", backups::check(&self.node.backups.stores, call.get_ref())).await
+    }
+
     async fn move_volume(&self, _: Request<berth::MoveRequest>) -> Reply<berth::Done> {
         self.calls.change("Admin.MoveVolume", "", async { Err(RouteError::OnlyWithKubernetes.into()) }).await
     }
@@ -108,9 +121,11 @@ impl Admin for Local {
     async fn examine(&self, _: Request<berth::ExamineRequest>) -> Reply<berth::Examination> {
         let socket = self.socket.clone();
         let work = async {
-            let checks = self.node.concurrently(move |node| Ok(node.examine(&socket))).await?;
+            let of_node = self.node.concurrently(move |node| Ok(node.examine(&socket)));
+            let (of_node, of_stores) = tokio::join!(of_node, examine_stores(&self.node.backups.stores));
+            let checks = of_node?.into_iter().chain(of_stores);
             Ok(berth::Examination {
-                checks: checks.into_iter().map(|check| reply::check(self.node.location.as_str(), check)).collect(),
+                checks: checks.map(|check| reply::check(self.node.location.as_str(), check)).collect(),
             })
         };
         self.calls.read("Admin.Examine", "", work).await

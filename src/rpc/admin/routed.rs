@@ -2,11 +2,11 @@
 
 use tonic::Request;
 
-use crate::rpc::{Routed, call::Reply, catalogue::Catalogue, reply, request, status::Refusal};
+use crate::rpc::{Routed, backups, call::Reply, catalogue::Catalogue, reply, request, status::Refusal};
 use crate::{
     cluster::{Link, RouteError},
     kubernetes::{ApiError, Finding, Kubernetes, Survey},
-    node::{Check, Level, NodeError},
+    node::{Check, Level, NodeError, examine_stores},
     proto::berth::{self, admin_client::AdminClient, admin_server::Admin},
     volume::{IdType, Location, VolumeId, VolumeName},
 };
@@ -119,6 +119,34 @@ impl Admin for Routed {
         self.calls.change("Admin.RepairVolume", &asked.volume, work).await
     }
 
+    async fn list_stores(&self, _: Request<berth::ListStoresRequest>) -> Reply<berth::ListStoresResponse> {
+        self.calls
+            .read("Admin.ListStores", "", async { Ok(berth::ListStoresResponse { names: self.store_names() }) })
+            .await
+    }
+
+    async fn list_backups(&self, call: Request<berth::ListBackupsRequest>) -> Reply<berth::ListVolumesResponse> {
+        let asked = call.get_ref();
+        let work = async {
+            match self.link_to_store(&backups::store_name(&asked.store)?)? {
+                Some(link) => Ok(link.ask(AdminClient::new(link.channel()).list_backups(asked.clone())).await?),
+                None => backups::list(&self.stores, asked).await,
+            }
+        };
+        self.calls.read("Admin.ListBackups", "", work).await
+    }
+
+    async fn check_store(&self, call: Request<berth::CheckStoreRequest>) -> Reply<berth::StoreCheck> {
+        let asked = call.get_ref();
+        let work = async {
+            match self.link_to_store(&backups::store_name(&asked.store)?)? {
+                Some(link) => Ok(link.ask(AdminClient::new(link.channel()).check_store(asked.clone())).await?),
+                None => backups::check(&self.stores, asked).await,
+            }
+        };
+        self.calls.change("Admin.CheckStore", "", work).await
+    }
+
     async fn move_volume(&self, call: Request<berth::MoveRequest>) -> Reply<berth::Done> {
         let berth::MoveRequest { volume, node } = call.get_ref();
         let work = async {
@@ -184,6 +212,7 @@ impl Admin for Routed {
             }
             checks.push(reply::check("controller", self.examine_conflicts()));
             checks.push(reply::check("controller", Check::of_settings(&self.warnings)));
+            checks.extend(examine_stores(&self.stores).await.into_iter().map(|it| reply::check("controller", it)));
             for (node, answer) in self
                 .cluster
                 .ask_all(async |link| {

@@ -2,7 +2,7 @@
 
 use tonic::Request;
 
-use crate::rpc::{Local, call::Reply, catalogue::Catalogue, reply, request};
+use crate::rpc::{Local, backups, call::Reply, catalogue::Catalogue, reply, request};
 use crate::{
     node::Remote,
     proto::csi::{self, controller_server::Controller, validate_volume_capabilities_response::Confirmed},
@@ -83,6 +83,10 @@ impl Controller for Local {
     async fn create_snapshot(&self, call: Request<csi::CreateSnapshotRequest>) -> Reply<csi::CreateSnapshotResponse> {
         let work = async {
             let (name, source, parameters) = request::snapshot(call.get_ref())?;
+            if let Some(backup) = request::backup(&name, source.as_slice(), &parameters, false) {
+                let snapshot = self.node.back_up(&backup).await?.pop().map(backups::report).map(reply::snapshot);
+                return Ok(csi::CreateSnapshotResponse { snapshot });
+            }
             let cluster = call.get_ref().parameters.get(CLUSTER_KEY).cloned();
             let taken =
                 self.node.create_snapshot(name, source, parameters, |snapshot| snapshot.cluster = cluster).await?;
@@ -94,7 +98,9 @@ impl Controller for Local {
     async fn delete_snapshot(&self, call: Request<csi::DeleteSnapshotRequest>) -> Reply<csi::DeleteSnapshotResponse> {
         let snapshot_id = &call.get_ref().snapshot_id;
         let work = async {
-            if let Some(id) = request::possible_snapshot_id(snapshot_id)? {
+            if let Ok(backup) = snapshot_id.parse() {
+                self.node.delete_backup(&backup).await?;
+            } else if let Some(id) = request::possible_snapshot_id(snapshot_id)? {
                 self.node.exclusively(id, move |lock| lock.delete(id)).await?;
             }
             Ok(csi::DeleteSnapshotResponse {})

@@ -17,7 +17,7 @@ use crate::{
         request::{self, RequestError},
         status::Refusal,
     },
-    volume::{Bytes, IdType, Location, VolumeId},
+    volume::{BackupId, Bytes, IdType, Location, VolumeId},
 };
 
 const MOST_IN_A_MESSAGE: usize = 4096;
@@ -33,7 +33,10 @@ impl Query {
     fn new(base: Option<&str>, target: &str, starting_offset: i64, max_results: i32) -> Result<Self, Refusal> {
         let most = usize::try_from(max_results).map_err(|_| RequestError::Negative("max_results"))?;
         let most = if most == 0 { MOST_IN_A_MESSAGE } else { most.min(MOST_IN_A_MESSAGE) };
-        let id = |text| request::id_of(IdType::Snapshot, text);
+        let id = |text: &str| match text.parse::<BackupId>() {
+            Ok(_) => Err(RequestError::NoMetadataOfBackup),
+            Err(_) => request::id_of(IdType::Snapshot, text),
+        };
         let start =
             u64::try_from(starting_offset).map_err(|_| NodeError::BadOffset { offset: starting_offset, size: None });
         Ok(Self { target: id(target)?, base: base.map(id).transpose()?, start: start?, most })

@@ -11,6 +11,7 @@ use crate::{
     cluster::{Cluster, CreateCall, Link, RouteError},
     kubernetes::Kubernetes,
     proto::csi::{self, controller_client::ControllerClient, controller_server::Controller},
+    store::Stores,
     volume::{Bytes, CLUSTER_KEY, IdType, Map, VolumeId, is_from_sidecar},
 };
 
@@ -19,6 +20,8 @@ use crate::{
 pub struct Routed {
     pub cluster: Arc<Cluster>,
     pub calls: Calls,
+    /// Those that it reaches by itself. For others it asks a node.
+    pub stores: Stores,
     pub kubernetes: Option<Arc<Kubernetes>>,
     /// About its flags.
     pub warnings: Arc<[String]>,
@@ -120,10 +123,17 @@ impl Controller for Routed {
         let mut asked = call.into_inner();
         self.stamp(&mut asked.parameters);
         let work = async {
-            let (name, source, _) = request::snapshot(&asked)?;
+            let (name, source, parameters) = request::snapshot(&asked)?;
             // Whoever has the name judges whether the source is the same.
             let taken = self.cluster.directory().named(IdType::Snapshot, &name);
-            let link = self.locate(taken.or(source).ok_or(RouteError::NotFound(IdType::Volume))?).await?;
+            let link = match self.locate(taken.or(source).ok_or(RouteError::NotFound(IdType::Volume))?).await {
+                Ok(link) => link,
+                Err(error) => {
+                    let backup = request::backup(&name, source.as_slice(), &parameters, false);
+                    let snapshot = self.ready_backups(backup, error).await?.pop().map(reply::snapshot);
+                    return Ok(csi::CreateSnapshotResponse { snapshot });
+                }
+            };
             Ok(link.change(ControllerClient::new(link.channel()).create_snapshot(asked.clone())).await?)
         };
         self.calls.change("CreateSnapshot", &asked.name, work).await
@@ -132,6 +142,9 @@ impl Controller for Routed {
     async fn delete_snapshot(&self, call: Request<csi::DeleteSnapshotRequest>) -> Reply<csi::DeleteSnapshotResponse> {
         let asked = call.get_ref();
         let work = async {
+            if let Ok(backup) = asked.snapshot_id.parse() {
+                return self.delete_backup(&backup).await.map(|()| csi::DeleteSnapshotResponse {});
+            }
             let Some(id) = request::possible_snapshot_id(&asked.snapshot_id)? else {
                 return Ok(csi::DeleteSnapshotResponse {});
             };

@@ -11,7 +11,6 @@ use crate::rpc::{peer::agent::Sender, reply};
 use crate::{
     node::{Node, NodeError, Seen, Update},
     proto::berth::Inventory,
-    volume::Location,
 };
 
 /// Free space also changes without any call.
@@ -63,7 +62,7 @@ pub async fn send(node: Arc<Node>, sender: Sender<Inventory>) -> Result<(), Node
             updates.push(survey.finish().await?.unwrap_or_else(|| node.late_update(pool)));
         }
 
-        let (changes, closing) = messages(&node.location, revision, updates);
+        let (changes, closing) = messages(&node, revision, updates);
         if !changes.is_empty() || Some(&closing) != last_sent.as_ref() {
             last_sent = Some(closing.clone());
             for message in changes.into_iter().chain([closing]) {
@@ -75,8 +74,9 @@ pub async fn send(node: Arc<Node>, sender: Sender<Inventory>) -> Result<(), Node
 }
 
 /// The changes, in messages well under the size limit, and the message that completes them.
-fn messages(node: &Location, revision: u64, updates: Vec<Update>) -> (Vec<Inventory>, Inventory) {
-    let mut closing = Inventory { node: node.to_string(), revision, ..Default::default() };
+fn messages(node: &Node, revision: u64, updates: Vec<Update>) -> (Vec<Inventory>, Inventory) {
+    let (stores, node) = (node.backups.stores.names(), &node.location);
+    let mut closing = Inventory { node: node.to_string(), revision, stores, ..Default::default() };
     let mut changes = Vec::new();
     for update in updates {
         closing.homes.extend(update.homes.iter().map(ToString::to_string));

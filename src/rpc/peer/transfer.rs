@@ -142,7 +142,15 @@ impl Transfers {
 
     pub fn view(self: &Arc<Self>, source: Address, secret: Vec<u8>, shape: Shape, version: Version) -> RemoteView {
         let view = Box::new(Incoming { transfers: self.clone(), source, secret });
-        RemoteView { shape, version, view, bandwidth: self.receiving.bandwidth.clone() }
+        RemoteView {
+            shape,
+            version,
+            view,
+            bandwidth: self.receiving.bandwidth.clone(),
+            turns: None,
+            stop: None,
+            is_read_back: true,
+        }
     }
 }
 

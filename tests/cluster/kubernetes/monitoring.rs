@@ -5,7 +5,7 @@ use std::{fs, process::Command};
 use serde_json::{Value, json};
 
 use super::Lab;
-use crate::support::*;
+use crate::{block, support::*};
 
 fn expressions(value: &Value) -> Vec<String> {
     match value {
@@ -27,7 +27,14 @@ fn every_query_finds_its_metrics() {
     );
     let cgroup = Cgroup::new(&lab.controller.sandbox);
     for (node, address) in [(0, &a), (1, &b)] {
-        lab.nodes[node].restart_with(&["--metrics-listen", address, "--workload-cgroup", &cgroup.name]);
+        lab.nodes[node].restart_with(&[
+            "--metrics-listen",
+            address,
+            "--workload-cgroup",
+            &cgroup.name,
+            "--store",
+            "far=dir:.",
+        ]);
     }
     lab.api.add_webhook(&webhook);
     let name = "odd \"name\" \\ with\na line";
@@ -51,6 +58,8 @@ fn every_query_finds_its_metrics() {
             .is_object()
     });
 
+    let scheduled = block("scheduled", 1).with("backupStore", "far").with("backupEvery", "1h");
+    lab.nodes[1].create(&scheduled).unwrap();
     // Two metrics are there only after a repair, and for a damaged snapshot.
     lab.nodes[0].create(&Spec::new("repaired", "ext4", 16 * MI)).unwrap();
     let snapshot = lab.nodes[0].json(&["volume", "repair", "repaired"])["snapshot"]["id"].take();
