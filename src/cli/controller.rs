@@ -118,7 +118,7 @@ pub fn run(args: ControllerArgs) -> Outcome {
     let waits = [("--lost-after", lost_after), ("--sweep-interval", sweep_interval), ("--sweep-grace", sweep_grace)];
     let warnings: Arc<[_]> = waits.into_iter().filter_map(|(flag, wait)| warnings::of_wait(flag, wait)).collect();
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-    let stores = args.server.open_stores(Vec::new())?;
+    let stores = args.server.open_stores(Vec::new(), None)?;
     let mut registry = Registry::with_prefix("berth");
     let calls = Calls::new(&mut registry);
     registry.register_collector(Box::new(ClusterMetrics(cluster.clone())));

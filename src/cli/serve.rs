@@ -124,7 +124,7 @@ impl ServeArgs {
         Ok(Node::start(NodeConfig {
             id,
             pools,
-            stores: self.server.open_stores(stores)?,
+            stores: self.server.open_stores(stores, Some(&state_dir))?,
             state_dir,
             workload_cgroup: self.workload_cgroup.clone(),
             longest_freeze: self.longest_freeze,

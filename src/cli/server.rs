@@ -1,6 +1,6 @@
 //! What all servers share: their common flags, their logs, and how they stop.
 
-use std::{io::IsTerminal, time::Duration};
+use std::{io::IsTerminal, path::Path, time::Duration};
 
 use clap::{Args, ValueEnum};
 use prometheus_client::registry::Registry;
@@ -53,13 +53,14 @@ pub struct ServerArgs {
 
 impl ServerArgs {
     /// `configured` are the entries of the configuration file.
-    pub fn open_stores(&self, configured: Vec<Map>) -> Outcome<Stores> {
+    pub fn open_stores(&self, configured: Vec<Map>, state_dir: Option<&Path>) -> Outcome<Stores> {
         let of_flags = self.stores.iter().map(|text| text.parse().map_err(|why| format!("--store: {why}")));
         let entry = |entry: Map| {
             let name = entry.get("name").cloned().unwrap_or_default();
             StoreSpec::from_entry(entry).map_err(|why| format!("store {} in the configuration: {why}", Quoted(&name)))
         };
-        Ok(Stores::open(of_flags.chain(configured.into_iter().map(entry)).collect::<Result<_, _>>()?)?)
+        let specs = of_flags.chain(configured.into_iter().map(entry)).collect::<Result<_, _>>()?;
+        Ok(Stores::open(specs, state_dir.map(|dir| dir.join("known-stores")).as_deref())?)
     }
 
     pub async fn serve_metrics(&self, registry: Registry) -> Outcome {

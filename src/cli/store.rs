@@ -1,6 +1,9 @@
 //! `berth store`, and the objects that restore claims from their backups.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
 
 use clap::{Args, Subcommand};
 use indicatif::{ProgressBar, ProgressFinish};
@@ -37,7 +40,7 @@ pub struct RecoverArgs {
     namespace: Option<String>,
     /// Leave out the backups after this time, such as 2026-03-01T04:00:00Z
     #[arg(long, value_name = "TIME", value_parser = |text: &str| humantime::parse_rfc3339_weak(text.trim()))]
-    until: Option<std::time::SystemTime>,
+    until: Option<SystemTime>,
     /// The storageClassName of the new claims
     #[arg(long, default_value = "berth", value_name = "NAME")]
     storage_class: String,
@@ -85,7 +88,7 @@ pub async fn named(client: &Client, name: &str) -> Outcome<Vec<berth::Volume>> {
 async fn check(client: &Client, store: String) -> Outcome<Report> {
     let (mut request, mut all) = (berth::CheckStoreRequest { store, ..Default::default() }, Vec::new());
     let spinner = ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear);
-    spinner.enable_steady_tick(std::time::Duration::from_millis(200));
+    spinner.enable_steady_tick(Duration::from_millis(200));
     loop {
         spinner.set_message(format!("{} backups are checked", all.len()));
         let page = answer(client.admin().check_store(request.clone()).await)?;
@@ -98,7 +101,7 @@ async fn check(client: &Client, store: String) -> Outcome<Report> {
 }
 
 async fn recover(client: &Client, args: &RecoverArgs) -> Outcome<Report> {
-    let until = args.until.map(|time| time.duration_since(std::time::UNIX_EPOCH)).transpose()?;
+    let until = args.until.map(|time| time.duration_since(UNIX_EPOCH)).transpose()?;
     let is_wanted = |backup: &berth::Volume| {
         let namespace = backup.claim.split_once('/').map(|(namespace, _)| namespace);
         (args.claim.as_ref() == Some(&backup.claim)
@@ -117,9 +120,12 @@ async fn recover(client: &Client, args: &RecoverArgs) -> Outcome<Report> {
             super::warn(format!("no backup of {} is whole and sound", Quoted(&claim)));
             continue;
         };
-        if all.iter().any(|older| older.source != newest.source) {
+        let origin =
+            |it: &berth::Volume| (it.source.clone(), it.stored.as_ref().map(|it| it.volume_created_unix_nanos));
+        if let Some(other) = all.iter().rfind(|older| origin(older) != origin(&newest)) {
+            let time = humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_nanos(other.created_unix_nanos));
             super::warn(format!(
-                "several volumes have been {}; the newest backup is taken, unless --until says otherwise",
+                "several volumes have been {}; the newest one's backup is taken, and --until {time} takes the earlier one's",
                 Quoted(&claim)
             ));
         }

@@ -24,6 +24,7 @@ pub fn report(report: BackupReport) -> berth::Volume {
     let stored = known.stored.insert(berth::Stored { store: report.id.store.to_string(), ..Default::default() });
     if let Some(backup) = report.backup {
         (stored.volume_name, stored.scheduled) = (backup.source_name.as_str().into(), backup.is_scheduled);
+        stored.volume_created_unix_nanos = backup.source_created_unix_nanos;
         known = berth::Volume {
             name: backup.name.as_str().into(),
             node: backup.node.to_string(),

@@ -80,26 +80,58 @@ impl Bucket {
         for number in manifests.flat_map(|it| it.indexes.keys().copied()).collect::<BTreeSet<_>>() {
             self.check_data(volume, number, &mut subjects).await?;
         }
-        let (known, mut verdicts): (HashSet<_>, _) =
-            (subjects.iter().filter_map(|it| it.version).collect(), Vec::new());
-        for Subject { verdict, version, .. } in subjects {
-            let Some(version) = version else {
-                verdicts.push(verdict);
-                continue;
-            };
+        let known: HashSet<_> = subjects.iter().filter_map(|it| it.version).collect();
+        let (mut verdicts, mut judged) = (Vec::new(), HashMap::new());
+        for Subject { verdict, version, manifest } in subjects {
+            let is_sound = verdict.fault_count == 0;
             // What a deletion has freed meanwhile is no damage.
-            if verdict.fault_count == 0
-                || self.record(volume, verdict.id.name).await?.is_some_and(|it| it.version == version)
+            if version.is_some()
+                && !is_sound
+                && self.record(volume, verdict.id.name).await?.map(|it| it.version) != version
             {
-                self.note(&verdict, Part::Spoiled(version), &parts).await;
-                verdicts.push(verdict);
+                continue;
             }
+            // One with no manifest needs no mark, and may yet get a sound one.
+            if let Some(version) = version.filter(|_| manifest.is_some()) {
+                self.mark(volume, version, verdict.first_faults.first().map(String::as_str), &parts).await;
+                judged.insert(version, is_sound);
+            }
+            verdicts.push(verdict);
+        }
+        if judged.values().any(|is_sound| !is_sound) {
+            self.mark_descendants(volume, judged).await?;
         }
         let strays = parts.iter().filter(|part| matches!(part, Part::Manifest(version) if !known.contains(version)));
         for part in strays {
             verdicts.extend(self.lost_record(volume, *part).await?);
         }
+        // No backup or deletion may be left to free what an abandoned restore has kept.
+        if verdicts.iter().all(|verdict| verdict.fault_count == 0) {
+            self.collect(volume).await.unwrap_or_else(|fault| tracing::warn!(%fault, "space in the store stays taken"));
+        }
         Ok(verdicts)
+    }
+
+    /// Those that were unfinished, or have begun since, may have taken over the damage. `judged` says which are sound.
+    async fn mark_descendants(&self, volume: VolumeKey, mut judged: HashMap<Version, bool>) -> Result<(), Fault> {
+        loop {
+            let records = self.records(volume, &self.parts(volume).await?).await?.into_iter();
+            let mut later: Vec<_> =
+                records.filter_map(|(_, it)| it.ok()).filter(|it| !judged.contains_key(&it.version)).collect();
+            later.sort_by_key(|record| record.begun_unix_nanos);
+            let mut has_marked = false;
+            for Record { version, parent, .. } in later {
+                let is_sound = parent.is_none_or(|parent| judged.get(&parent.0) == Some(&true));
+                if !is_sound {
+                    self.mark(volume, version, Some("it builds on a spoiled backup; check the store again"), &[]).await;
+                }
+                has_marked |= !is_sound;
+                judged.insert(version, is_sound);
+            }
+            if !has_marked {
+                return Ok(());
+            }
+        }
     }
 
     fn verdict(&self, volume: VolumeKey, name: Digest, backup: Option<Backup>) -> Verdict {
@@ -167,14 +199,13 @@ impl Bucket {
     }
 
     /// Keys that may only read can check too.
-    async fn note(&self, verdict: &Verdict, mark: Part, parts: &[Part]) {
-        let key = mark.key(verdict.id.volume);
-        let noted = match verdict.first_faults.first() {
-            Some(fault) => self.put_json(key, fault).await,
+    async fn mark(&self, volume: VolumeKey, version: Version, damage: Option<&str>, parts: &[Part]) {
+        let (mark, key) = (Part::Spoiled(version), Part::Spoiled(version).key(volume));
+        let marked = match damage {
+            Some(damage) => self.put_json(key, &damage).await,
             None => self.store.objects.delete(parts.contains(&mark).then_some(key).into_iter().collect()).await,
         };
-        noted
-            .unwrap_or_else(|fault| tracing::warn!(%fault, id = %verdict.id, "what the check has found is not marked"));
+        marked.unwrap_or_else(|fault| tracing::warn!(%fault, "what the check has found is not marked"));
     }
 
     /// A deletion removes the name with the record, so a name with no record is damage.

@@ -46,7 +46,7 @@ pub struct Download {
 }
 
 impl Store {
-    /// `None` if there is no such backup. `reader` names the lease.
+    /// Takes the lease `reader`. `None` if there is no such backup.
     /// A restore that has a part of the version `resuming` finds it for as long as its lease lasts.
     pub async fn restorable(
         self: &Arc<Self>,
@@ -58,17 +58,24 @@ impl Store {
         self.ask(async move |store| {
             let (bucket, volume) = (store.open().await?, id.volume);
             let lease = |version| Part::Lease(version, reader).key(volume);
-            let version = match (bucket.record(volume, id.name).await?, resuming) {
+            let record = bucket.record(volume, id.name).await?;
+            let version = match (&record, resuming) {
                 (Some(record), _) => record.version,
                 (None, Some(version)) if bucket.store.objects.get(&lease(version)).await?.is_some() => version,
                 (None, _) => return Ok(None),
             };
             let parts = bucket.parts(volume).await?;
-            match bucket.manifest(volume, Part::Manifest(version)).await? {
-                Some(manifest) => Ok(Some(Restorable { bucket, id, version, manifest, lease: lease(version) })),
-                None if parts.contains(&Part::Progress(version)) => Err(Fault::Unfinished),
-                None => Err(Fault::Missing(Part::Manifest(version).key(volume))),
+            let found = match bucket.manifest(volume, Part::Manifest(version)).await? {
+                Some(manifest) => Restorable { bucket, id, version, manifest, lease: lease(version) },
+                None if parts.contains(&Part::Progress(version)) => return Err(Fault::Unfinished),
+                None => return Err(Fault::Missing(Part::Manifest(version).key(volume))),
+            };
+            // The lease comes before the look at the record, as a child's record does.
+            found.renew().await?;
+            if parts.contains(&Part::Lease(version, reader)) || found.exists().await? {
+                return Ok(Some(found));
             }
+            found.end_lease().await.map(|()| None)
         })
         .await
     }
@@ -96,13 +103,12 @@ impl Restorable {
         Ok(self.bucket.record(self.volume(), self.id.name).await?.is_some_and(|it| it.version == self.version))
     }
 
-    /// The lease comes before the look at the record, as a child's record does.
+    async fn end_lease(&self) -> Result<(), Fault> {
+        self.bucket.store.objects.delete(vec![self.lease.clone()]).await
+    }
+
     pub fn download(&self, range: Range<u64>, stop: &CancellationToken) -> Result<Download, StoreError> {
-        self.bucket.store.block_on(stop, async {
-            let had_lease = self.bucket.store.objects.get(&self.lease).await?.is_some();
-            self.renew().await?;
-            if had_lease || self.exists().await? { Ok(()) } else { Err(Fault::Deleted) }
-        })?;
+        self.bucket.store.block_on(stop, self.renew())?;
         let (rest, (listed, receiving)) = (range.start / CHUNK..range.end.div_ceil(CHUNK), Default::default());
         Ok(Download {
             source: self.clone(),
@@ -120,7 +126,7 @@ impl Restorable {
         let (source, store) = (self.clone(), &self.bucket.store);
         let (ended, has_ended) = std::sync::mpsc::channel();
         let release = async move {
-            source.bucket.store.objects.delete(vec![source.lease.clone()]).await?;
+            source.end_lease().await?;
             let _ = ended.send(());
             if source.exists().await? { Ok(()) } else { source.bucket.collect(source.volume()).await }
         };

@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use nix::errno::Errno;
+
 use crate::{linux::SysError, volume::StoreName};
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -52,6 +54,10 @@ pub enum Fault {
     Silent,
     #[error("it has no store.json; check its bucket and prefix, or that its share is mounted")]
     Unmarked,
+    #[error(
+        "its directory has held a store, and has none now; see that its share is mounted, or delete {0:?} to begin a new one"
+    )]
+    Unmounted(PathBuf),
     #[error("the backup is not whole yet; ask again once it is ready")]
     Unfinished,
     #[error("the work was called off")]
@@ -69,13 +75,27 @@ impl Fault {
 
     /// Whether the same request may succeed with nobody's help.
     pub fn may_pass(&self) -> bool {
-        matches!(self, Self::Unavailable(_) | Self::Silent | Self::Unmarked | Self::Unfinished | Self::Stopped)
+        matches!(
+            self,
+            Self::Unavailable(_)
+                | Self::Silent
+                | Self::Unmarked
+                | Self::Unmounted(_)
+                | Self::Unfinished
+                | Self::Stopped
+        )
     }
 }
 
 impl From<SysError> for Fault {
     fn from(error: SysError) -> Self {
-        Self::Unavailable(error.to_string())
+        let is_refusal =
+            [Errno::EROFS, Errno::EACCES, Errno::EPERM, Errno::ENOSPC, Errno::EDQUOT].iter().any(|it| error.is(*it));
+        if is_refusal {
+            Self::Refused(format!("{error}; mend its share"))
+        } else {
+            Self::Unavailable(error.to_string())
+        }
     }
 }
 

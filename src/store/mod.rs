@@ -17,10 +17,8 @@ mod upload;
 
 use std::{
     collections::BTreeMap,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicBool, Ordering},
-    },
+    path::{Path, PathBuf},
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -34,14 +32,15 @@ pub use format::{Backup, CHUNK, Membership};
 use format::{MARKER, Marker};
 pub use objects::Meters;
 use objects::Objects;
+use spec::Place;
 pub use spec::StoreSpec;
 use tokio::runtime::{Builder, Handle};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 pub use upload::{Beginning, Begun, Upload};
 
 use crate::{
-    linux::Doing,
-    volume::{StoreName, did_you_mean},
+    linux::{Doing, durable},
+    volume::{Digest, StoreName, did_you_mean},
 };
 
 /// Requests that one backup, restore or listing has under way.
@@ -55,12 +54,12 @@ const PROBE_PATIENCE: Duration = Duration::from_secs(12);
 pub struct Stores(BTreeMap<StoreName, Arc<Store>>);
 
 impl Stores {
-    /// Reads their keys and passphrases, and reaches none of them.
-    pub fn open(specs: Vec<StoreSpec>) -> Result<Self, StoreError> {
+    /// Reads their keys and passphrases, and reaches none of them. `memory` is where shares are noted once they are seen.
+    pub fn open(specs: Vec<StoreSpec>, memory: Option<&Path>) -> Result<Self, StoreError> {
         let mut all = BTreeMap::new();
         for spec in specs {
             let name = spec.name.clone();
-            let store = Store::new(spec).map_err(|fault| fault.at(&name))?;
+            let store = Store::new(spec, memory).map_err(|fault| fault.at(&name))?;
             all.insert(name.clone(), store.into()).map_or(Ok(()), |_| Err(Fault::Twice.at(&name)))?;
         }
         Ok(Self(all))
@@ -87,13 +86,16 @@ pub struct Store {
     keys: Option<Arc<Keys>>,
     /// Threads of its own, so that one that hangs holds up no volume and no other store.
     runtime: OnceLock<Handle>,
-    was_marked: AtomicBool,
+    /// For a share: a file that says it has held a store, so that its empty mount point never passes for a new one.
+    note: Option<PathBuf>,
 }
 
 impl Store {
-    fn new(spec: StoreSpec) -> Result<Self, Fault> {
+    fn new(spec: StoreSpec, memory: Option<&Path>) -> Result<Self, Fault> {
         let keys = spec.passphrase_file.as_deref().map(Keys::read).transpose()?.map(Arc::new);
-        Ok(Self { objects: Objects::new(&spec.place)?, keys, spec, runtime: OnceLock::new(), was_marked: false.into() })
+        let memory = memory.filter(|_| matches!(spec.place, Place::Dir(_)));
+        let note = memory.map(|dir| dir.join(Digest::of(spec.place.to_string()).to_string()));
+        Ok(Self { objects: Objects::new(&spec.place)?, keys, spec, runtime: OnceLock::new(), note })
     }
 
     pub fn meters(&self) -> &Meters {
@@ -144,14 +146,21 @@ impl Store {
 
     /// `None` if no backup was ever begun in it.
     async fn open_if_marked(self: Arc<Self>) -> Result<Option<Bucket>, Fault> {
-        let Some(marker) = self.objects.get(MARKER).await? else {
-            // An empty mount point must not pass for a new store.
-            let is_unmounted = self.objects.is_dir() && self.was_marked.load(Ordering::Relaxed);
-            return if is_unmounted { Err(Fault::Unmarked) } else { Ok(None) };
+        let (marker, store) = (self.objects.get(MARKER).await?, self.clone());
+        let open = move || match (marker, store.note.as_deref()) {
+            (None, Some(note)) if note.exists() => Err(Fault::Unmounted(note.into())),
+            (None, _) => Ok(None),
+            (Some(marker), note) => {
+                if let Some((note, dir)) = note.filter(|note| !note.exists()).and_then(|it| Some((it, it.parent()?))) {
+                    let noted = durable::create_dir(dir)
+                        .and_then(|()| durable::private_file(note))
+                        .and_then(|_| durable::sync(dir));
+                    noted.unwrap_or_else(|error| tracing::warn!(%error, "the share is not noted as known"));
+                }
+                Marker::parse(&marker)?.codec(store.keys.clone()).map(Some)
+            }
         };
-        let keys = self.keys.clone();
-        let codec = tokio::task::spawn_blocking(move || Marker::parse(&marker)?.codec(keys)).await??;
-        self.was_marked.store(true, Ordering::Relaxed);
+        let Some(codec) = tokio::task::spawn_blocking(open).await?? else { return Ok(None) };
         Ok(Some(Bucket { store: self, codec }))
     }
 

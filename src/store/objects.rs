@@ -55,10 +55,6 @@ impl Objects {
         Ok(Self { backend, meters: Meters::default() })
     }
 
-    pub fn is_dir(&self) -> bool {
-        matches!(self.backend, Backend::Dir(_))
-    }
-
     fn count_failure(&self, _: &Fault) {
         self.meters.failures.fetch_add(1, Ordering::Relaxed);
     }

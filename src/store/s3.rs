@@ -133,6 +133,9 @@ fn fault(error: object_store::Error) -> Fault {
         "AuthorizationHeaderMalformed" | "PermanentRedirect" => {
             "its bucket is in another region; give that as region=R"
         }
+        _ if code.contains("Quota") || status.is_some_and(|status| status.starts_with("507")) => {
+            "it is full; free space there"
+        }
         _ if code == "AccessDenied" || status.is_some_and(|status| status.starts_with("403")) => {
             "access is denied; check the keys, and let them get, put, list and delete under the prefix"
         }

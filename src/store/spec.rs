@@ -95,7 +95,7 @@ impl StoreSpec {
     /// An entry under `stores`.
     pub fn from_entry(mut entry: Map) -> Result<Self, BadStoreSpec> {
         let (name, url, dir) = (entry.remove("name"), entry.remove("url"), entry.remove("dir"));
-        let place = url.xor(dir.map(|path| format!("dir:{path}")));
+        let place = url.xor(dir.map(|path| format!("dir:{path}"))).filter(|it| !matches!(it.trim(), "" | "dir:"));
         let mut spec = name.zip(place).map_or(Err(BadStoreSpec::Entry), |(name, place)| Self::new(&name, &place))?;
         entry.iter().try_for_each(|(key, value)| spec.set(key, value.trim())).map(|()| spec)
     }

@@ -134,6 +134,9 @@ impl Bucket {
         let mut choices: Vec<_> = records.filter(|(_, record)| is_good(record)).collect();
         choices.sort_by_key(|(_, it)| (Some(it.version) == base, it.begun_unix_nanos));
         self.store.objects.put(&name_marker(&id), Vec::new()).await?;
+        // It was for the parent of an earlier try.
+        let own_mark = Some(Part::Spoiled(version)).filter(|mark| parts.contains(mark));
+        self.store.objects.delete(own_mark.iter().map(|mark| mark.key(volume)).collect()).await?;
         loop {
             let choice = choices.pop().map(|(name, record)| (name, record.version));
             let (parent, begun_unix_nanos) = (choice.map(|(_, version)| Parent(version)), crate::linux::unix_nanos());
@@ -143,8 +146,10 @@ impl Bucket {
                 None => BTreeMap::new(),
                 Some((name, parent)) => {
                     let is_there = self.record(volume, name).await?.is_some_and(|record| record.version == parent);
+                    // A check looks for children only after it has marked their parent.
+                    let is_spoiled = self.store.objects.get(&Part::Spoiled(parent).key(volume)).await?.is_some();
                     match self.manifest(volume, Part::Manifest(parent)).await {
-                        Ok(Some(manifest)) if is_there => manifest.indexes,
+                        Ok(Some(manifest)) if is_there && !is_spoiled => manifest.indexes,
                         Err(fault) if !fault.is_damage() => return Err(fault),
                         _ => continue,
                     }

@@ -35,32 +35,32 @@ back_up() {
 kind: VolumeSnapshot
 apiVersion: snapshot.storage.k8s.io/v1
 metadata: {name: $1}
-spec: {volumeSnapshotClassName: berth-e2e-offsite, source: {persistentVolumeClaimName: bank}}
+spec: {volumeSnapshotClassName: berth-e2e-offsite, source: {persistentVolumeClaimName: db}}
 E
   until_prints true field "volumesnapshot/$1" '{.status.readyToUse}'
 }
-has_commits() { (($(acknowledged bank | wc -l) >= $1)) && echo yes; }
+has_commits() { (($(acknowledged db | wc -l) >= $1)) && echo yes; }
 backups() { client snapshot list --store offsite | jq -c "map(select(.ready) | $1)"; }
-has_event() { [ -n "$(app get events --field-selector "reason=$1,involvedObject.name=bank" -o name)" ] && echo yes; }
+has_event() { [ -n "$(app get events --field-selector "reason=$1,involvedObject.name=db" -o name)" ] && echo yes; }
 
 a_busy_database_is_backed_up() {
   local bench
-  claim bank 512Mi
-  start_database bank node1
-  await_database bank
-  set_up_bank bank
-  run_bank bank 3600 >"$STATE/pgbench.log" 2>&1 &
+  claim db 512Mi
+  start_database db node1
+  await_database db
+  set_up_bank db
+  run_bank db 3600 >"$STATE/pgbench.log" 2>&1 &
   bench=$!
   until_prints yes has_commits 1000
   back_up first
-  until_prints yes has_commits $(($(acknowledged bank | wc -l) + 1000))
+  until_prints yes has_commits $(($(acknowledged db | wc -l) + 1000))
   # A running log's last line may be cut short.
-  acknowledged bank | grep -E '^[0-9]+\|[0-9]+\|[0-9]+$' >"$kept/receipts"
+  acknowledged db | grep -E '^[0-9]+\|[0-9]+\|[0-9]+$' >"$kept/receipts"
   back_up second
   kill -0 $bench || fail "pgbench has ended: $(cat "$STATE/pgbench.log")"
   until_prints yes has_event BackupStored
   remove volumesnapshot/first
-  until_prints '["berth-e2e-apps/bank"]' backups .claim
+  until_prints '["berth-e2e-apps/db"]' backups .claim
 }
 
 a_new_cluster_restores_it_as_the_manual_says() {
@@ -71,13 +71,13 @@ a_new_cluster_restores_it_as_the_manual_says() {
   remove namespace berth-e2e-apps
   "${reach[@]}" bash -eo pipefail -c "$steps"
   await 60 app get serviceaccount default
-  start_database bank node2
-  await_database bank
-  check_bank bank "$(cat "$kept/receipts")"
+  start_database db node2
+  await_database db
+  check_bank db "$(cat "$kept/receipts")"
 }
 
 a_class_gives_it_a_schedule() {
-  set_class bank '"e2e-daily"'
+  set_class db '"e2e-daily"'
   until_prints '[false,true]' backups .scheduled
   client store check offsite >/dev/null
   rbac_refused_nothing

@@ -95,6 +95,10 @@ impl S3 {
         RUNTIME.block_on(async { self.client.get(&key).await?.bytes().await }).unwrap().into()
     }
 
+    pub fn remove(&self, key: &str) {
+        RUNTIME.block_on(self.client.delete(&format!("berth/{key}").into())).unwrap();
+    }
+
     #[track_caller]
     pub fn assert_no_backup_is_left(&self) {
         assert_eq!(self.objects().into_iter().map(|(key, _)| key).collect::<Vec<_>>(), ["store.json"]);

@@ -66,6 +66,7 @@ impl Node {
             State::Trashed(trash, _) => (trash.until_unix_seconds <= unix_seconds()).then_some(Chore::Delete),
             State::Condemned(_) => Some(Chore::Delete),
             _ if self.is_outdated_base(volume) => Some(Chore::DropBase),
+            State::Failed(_) if self.is_left_by_schedule(volume, is_abandoned) => Some(Chore::Delete),
             _ if volume.temporary && volume.backup.is_none() && is_abandoned() => Some(Chore::Delete),
             State::Copying(progress) if progress.version == Some(Version::of(id)) && !jobs.is_hopeless(id) => {
                 (!jobs.is_running(id)).then_some(Chore::Resume)

@@ -43,7 +43,11 @@ fn the_empty_volume_that_replaces_a_lost_one_never_crowds_out_its_backups() {
     std::fs::create_dir(lab.controller.path("share")).unwrap();
     lab.nodes.iter_mut().for_each(|node| node.restart_with(&["--store", "far=dir:share"]));
     ["a", "b"].iter().for_each(|node| lab.await_node(node, true));
-    let volume = lab.provision("data", 4, "availability", "a");
+    let spec = crate::block("data", 4).with("failover", "availability").on(&["a"], &[]);
+    let spec = spec.with("csi.storage.k8s.io/pvc/namespace", "default").with("csi.storage.k8s.io/pvc/name", "data");
+    let created = lab.controller.create(&spec).unwrap();
+    lab.api.bind("data", &created);
+    let volume = (spec, created.volume_id);
     lab.fill(0, &volume, 1);
     lab.controller.modify(&volume.1, &[("backupStore", "far"), ("backupEvery", "1s"), ("backupKeep", "1")]).unwrap();
     let made_on = |lab: &Lab, node: &str| -> Vec<_> {
@@ -56,6 +60,8 @@ fn the_empty_volume_that_replaces_a_lost_one_never_crowds_out_its_backups() {
     eventually("the new one has a backup", || !made_on(&lab, "b").is_empty());
     let first = made_on(&lab, "b").remove(0);
     eventually("retention has run", || !made_on(&lab, "b").contains(&first));
+    let recovery = lab.nodes[1].berth(&["store", "recover", "far", "--claim", "default/data"]);
+    assert_holds(String::from_utf8_lossy(&recovery.stderr), &["several volumes", "--until"]);
     let rescued = crate::block("rescued", 4).from(made_on(&lab, "a")[0].as_str().unwrap());
     assert_data(&lab.nodes[1].provide(&rescued).target, 1);
 }

@@ -75,3 +75,34 @@ fn no_backup_builds_on_one_that_is_known_to_be_spoiled() {
     listed(&berth).iter().for_each(|backup| berth.delete_snapshot(backup["id"].as_str().unwrap()).unwrap());
     assert_eq!(files(&berth.path("share")).len(), 1);
 }
+
+#[test]
+fn nor_on_one_that_took_over_the_damage_while_the_check_ran() {
+    let s3 = S3::start();
+    let proxy = S3Proxy::before(&s3);
+    let berth = serve(Some("xfs"), "", &s3.flag_at(&proxy.address));
+    let at = volume_with_noise(&berth, "data", 4 * MI, MI);
+    berth.back_up("first", &at.id).unwrap();
+    s3.remove(&s3.objects().into_iter().max_by_key(|(_, size)| *size).unwrap().0);
+    proxy.give(Fate::Hold, &["PUT", ".manifest"]);
+    berth.begin_backup("second", &at.id).unwrap();
+    proxy.await_held();
+    assert_holds(stderr(&berth.berth(&["store", "check", "far"])), &["1 of 2"]);
+    proxy.heal();
+    refused(berth.back_up("second", &at.id), FailedPrecondition, &["builds on a spoiled backup"]);
+    assert!(restored(&berth, &berth.back_up("third", &at.id).unwrap().snapshot_id) == fs::read(&at.target).unwrap());
+}
+
+#[test]
+fn a_check_does_not_spoil_a_backup_that_has_only_begun() {
+    let s3 = S3::start();
+    let proxy = S3Proxy::before(&s3);
+    let berth = serve(Some("xfs"), "", &s3.flag_at(&proxy.address));
+    let at = volume_with_noise(&berth, "data", 4 * MI, MI);
+    proxy.give(Fate::Hold, &["PUT", ".progress"]);
+    berth.begin_backup("first", &at.id).unwrap();
+    proxy.await_held();
+    berth.berth(&["store", "check", "far"]);
+    proxy.heal();
+    berth.back_up("first", &at.id).unwrap();
+}

@@ -88,6 +88,21 @@ fn a_restore_keeps_a_deleted_backup_until_it_ends_even_across_a_kill() {
 }
 
 #[test]
+fn so_does_one_that_waits_for_its_turn_and_none_that_was_refused() {
+    let Two { near, far, proxy, s3, at, first } = two_clusters();
+    let specs = ["a", "b", "c", "d"].map(|name| Spec::new(name, "block", 0).from(&first));
+    refused(near.create(&Spec::new("too large", "block", 100 * GI).from(&first)), ResourceExhausted, &[]);
+    proxy.give(Fate::Hold, &["GET", "/data/"]);
+    race(specs.len(), |index| refused(near.create(&specs[index]), Aborted, &["not whole yet"]));
+    far.delete_snapshot(&first).unwrap();
+    proxy.heal();
+    specs
+        .iter()
+        .for_each(|spec| assert!(fs::read(near.provide(spec).target).unwrap() == fs::read(&at.target).unwrap()));
+    eventually("its space is free", || s3.objects().len() == 1);
+}
+
+#[test]
 fn a_running_backup_can_be_deleted_from_either_side() {
     let Two { near, far, proxy, s3, at, first } = two_clusters();
     far.delete_snapshot(&first).unwrap();

@@ -150,7 +150,7 @@ fn thick_and_thin_volumes_come_back_in_any_pool() {
 
 #[test]
 fn a_backup_answers_the_calls_of_a_snapshot() {
-    let berth = serve(Some("ext4"), "", SHARE);
+    let mut berth = serve(Some("ext4"), "", SHARE);
     let [one, other] = ["one", "other"].map(|name| berth.create(&Spec::new(name, "ext4", 16 * MI)).unwrap().volume_id);
     let backup = berth.back_up("nightly", &one).unwrap();
     let id = &backup.snapshot_id;
@@ -169,18 +169,26 @@ fn a_backup_answers_the_calls_of_a_snapshot() {
 
     berth.delete(&one).unwrap();
     assert_eq!(berth.back_up("nightly", &one).unwrap(), backup);
-    let by_id = || berth.snapshots(csi::ListSnapshotsRequest { snapshot_id: id.clone(), ..Default::default() });
-    assert_eq!(by_id().unwrap().0, [id.clone()]);
+    let by_id =
+        |berth: &Server| berth.snapshots(csi::ListSnapshotsRequest { snapshot_id: id.clone(), ..Default::default() });
+    assert_eq!(by_id(&berth).unwrap().0, [id.clone()]);
     // An empty mount point says nothing of the backups.
     fs::rename(berth.path("share"), berth.path("away")).and_then(|()| fs::create_dir(berth.path("share"))).unwrap();
-    refused(by_id(), Unavailable, &["mounted"]);
+    berth.crash_and_restart();
+    refused(by_id(&berth), Unavailable, &["mounted"]);
     refused(berth.delete_snapshot(id), Unavailable, &["mounted"]);
     refused(berth.back_up("next", &other), Unavailable, &["mounted"]);
     fs::rename(berth.path("away"), berth.path("share")).unwrap();
 
+    let share = text(&berth.path("share")).to_owned();
+    run("mount", &["--bind", "-o", "ro", &share, &share]);
+    berth.create_patiently(&Spec::new("from a read-only share", "ext4", 0).from(id)).unwrap();
+    refused(berth.delete_snapshot(id), FailedPrecondition, &["Read-only"]);
+    run("umount", &[&share]);
+
     assert_eq!(berth.json(&["snapshot", "delete", "nightly"])["id"], *id);
     berth.delete_snapshot(id).unwrap();
-    assert_eq!(by_id().unwrap().0, [""; 0]);
+    assert_eq!(by_id(&berth).unwrap().0, [""; 0]);
     refused(berth.create(&Spec::new("x", "ext4", 0).from(id)), NotFound, &[]);
     assert_eq!(fs::read_dir(berth.path("share")).unwrap().count(), 1);
 }

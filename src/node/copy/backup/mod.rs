@@ -155,6 +155,12 @@ impl Node {
         Ok(members)
     }
 
+    /// Whether a snapshot that has failed is one that neither a caller nor a schedule will come back for.
+    pub(in crate::node) fn is_left_by_schedule(&self, snapshot: &Volume, is_abandoned: impl Fn() -> bool) -> bool {
+        let note = snapshot.backup.as_deref().filter(|note| note.is_scheduled);
+        note.is_some_and(|note| self.volume_with(note.id.volume).is_none() || is_abandoned())
+    }
+
     /// Whether it is a base that no backup will build on. Touches no disk.
     pub(in crate::node) fn is_outdated_base(&self, snapshot: &Volume) -> bool {
         let Some(note) = snapshot.backup.as_deref().filter(|note| note.stage == BackupStage::Stored) else {

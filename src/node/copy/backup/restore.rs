@@ -29,7 +29,14 @@ impl Node {
         };
         let view = self.view_of_backup(&request, &id, half_made.and_then(|(_, progress)| progress.version)).await;
         match (view, half_made) {
-            (Ok(view), _) => self.create_from(request, Remote::Offered(view)).await,
+            (Ok((view, backup)), _) => {
+                let name = request.name.clone();
+                let created = self.create_from(request, Remote::Offered(view)).await;
+                if self.pools.last_opened().all(|pool| pool.named(IdType::Volume, &name).is_empty()) {
+                    let _ = tokio::task::spawn_blocking(move || backup.release()).await;
+                }
+                created
+            }
             (Err(error @ (NodeError::NoSource(_) | NodeError::CannotCopy(_))), Some((copy, _))) => {
                 self.exclusively(copy, move |lock| lock.delete(copy)).await.and(Err(error))
             }
@@ -44,7 +51,7 @@ impl Node {
         request: &CreateRequest,
         id: &BackupId,
         resuming: Option<Version>,
-    ) -> Result<RemoteView, NodeError> {
+    ) -> Result<(RemoteView, Restorable), NodeError> {
         // Two clusters may have nodes and volumes of one name, and never pools of one tag.
         let tag = self.pools.slot(&request.parameters.pool)?.last_opened().map(|pool| pool.disks().tag().0);
         let reader = Digest::of(format!("{tag:?} {}", request.name));
@@ -56,17 +63,13 @@ impl Node {
         };
         let (shape, version, stop) = (backup.backup().shape(), backup.version, self.stopping.child_token());
         let turns = self.backups.turns.get(&id.store).map(|turns| turns.restores.clone());
-        let view = Box::new(Stored { backup, stop: stop.clone(), node_stops: self.stopping.clone() });
-        Ok(RemoteView { shape, version, view, bandwidth: None, turns, stop: Some(stop), is_read_back: false })
+        let view = Box::new(Stored { backup: backup.clone(), stop: stop.clone(), node_stops: self.stopping.clone() });
+        Ok((RemoteView { shape, version, view, bandwidth: None, turns, stop: Some(stop), is_read_back: false }, backup))
     }
 }
 
 fn made_final(error: StoreError) -> NodeError {
-    match error.fault {
-        Fault::Deleted => NodeError::CannotCopy(error.to_string()),
-        _ if error.fault.is_damage() => NodeError::CannotCopy(error.to_string()),
-        _ => error.into(),
-    }
+    if error.fault.is_damage() { NodeError::CannotCopy(error.to_string()) } else { error.into() }
 }
 
 impl View for Stored {
@@ -85,10 +88,18 @@ impl View for Stored {
             Ok(())
         };
         let outcome: Result<(), NodeError> = read();
-        let is_deleted = self.stop.is_cancelled() && !self.node_stops.is_cancelled();
-        if is_deleted || outcome.as_ref().err().is_none_or(|error| error.as_final_for_copy().is_some()) {
+        if outcome.as_ref().err().is_none_or(|error| error.as_final_for_copy().is_some()) {
             self.backup.release();
         }
         outcome
+    }
+}
+
+impl Drop for Stored {
+    /// Its job is stopped, running or queued, when the half-made volume is deleted.
+    fn drop(&mut self) {
+        if self.stop.is_cancelled() && !self.node_stops.is_cancelled() {
+            self.backup.release();
+        }
     }
 }
