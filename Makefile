@@ -10,7 +10,7 @@ BUILT = cargo $(1) --locked --no-run --message-format json-render-diagnostics | 
 
 export PATH := $(PATH):$(abspath $(TARGET))/helm/bin:$(abspath $(TARGET))/api-server/bin:$(abspath $(TARGET))/s3-server/bin
 
-.PHONY: run install test soak test-guest released test-released sanity e2e e2e-failover e2e-backups e2e-lvm conformance e2e-nomad bench lint manifests tools test-tools lvm-tools guest-tools api-server s3-server
+.PHONY: run install test soak test-guest released test-released sanity e2e e2e-failover e2e-backups e2e-standbys e2e-lvm conformance e2e-nomad bench lint manifests tools test-tools lvm-tools guest-tools api-server s3-server
 
 run: install
 	$(AS_ROOT) $(PREFIX)/bin/berth serve
@@ -26,7 +26,7 @@ test: test-tools api-server s3-server sanity
 soak: export BERTH_SOAK := 1
 soak: export BERTH_SEED := $(or $(SEED),$(shell date +%s))
 soak: test-tools api-server
-	cargo $(CARGO_AS_ROOT) test --locked --bin berth --test driver --test cluster -- --nocapture fuzz:: faults:: groups:: changes:: random_changes ownership:: asks_by_pages
+	cargo $(CARGO_AS_ROOT) test --locked --bin berth --test driver --test cluster -- --nocapture fuzz:: faults:: groups:: changes:: random_changes standbys:: ownership:: asks_by_pages
 	$(MAKE) test-guest
 
 test-guest: guest-tools
@@ -60,6 +60,11 @@ e2e-backups: lvm-tools s3-server
 	cargo build --locked --tests
 	$(AS_ROOT) tests/e2e/backups.sh $(TARGET)/debug/berth
 
+# With the release build, since it prints times.
+e2e-standbys: lvm-tools
+	cargo build --locked --release
+	$(AS_ROOT) tests/e2e/standbys.sh $(TARGET)/release/berth
+
 e2e-lvm: guest-tools
 	cargo build --locked --tests
 	$(AS_ROOT) tests/e2e/lvm.sh $(TARGET)/debug/berth
@@ -77,8 +82,8 @@ e2e-nomad: test-tools s3-server
 
 # With DISK=/dev/NAME, a blank disk that it may overwrite, the lvm figures are real and not emulated.
 bench: guest-tools api-server s3-server released
-	$(INSTALL_PACKAGES) socat:socat pg_ctlcluster:postgresql
-	cargo $(CARGO_AS_ROOT) bench --locked --bench compare --bench scale --bench copies --bench changes --bench backups --bench database --bench admission
+	$(INSTALL_PACKAGES) socat:socat
+	cargo $(CARGO_AS_ROOT) bench --locked --bench compare --bench scale --bench copies --bench changes --bench backups --bench database --bench standby --bench admission
 ifdef DISK
 	DISK=$(DISK) cargo $(CARGO_AS_ROOT) bench --locked --bench lvm --bench mapping --bench topolvm
 else
@@ -115,7 +120,7 @@ tools:
 
 test-tools: tools
 	$(INSTALL_PACKAGES) losetup:mount findmnt:util-linux fio:fio jq:jq script:bsdutils openssl:openssl prometheus:prometheus \
-	  rclone:rclone $(PYTHON_PACKAGES)
+	  rclone:rclone pg_ctlcluster:postgresql $(PYTHON_PACKAGES)
 
 api-server:
 	scripts/install-from-conda.sh $(abspath $(TARGET))/api-server kube-apiserver:kubernetes-server=1.34 etcd:etcd

@@ -6,8 +6,7 @@ mod support;
 mod measure;
 
 use std::{
-    fs::{self, File},
-    os::unix::fs::PermissionsExt,
+    fs::File,
     path::Path,
     process::{Command, Stdio},
     sync::Arc,
@@ -124,52 +123,18 @@ fn start() {
 }
 
 /// A PostgreSQL that listens only on a socket in its own directory.
-struct Postgres(String);
-
-impl Postgres {
-    fn start(dir: &Path) -> Self {
-        let postgres = Self(text(&dir.join("postgres")).into());
-        run("install", &["-d", "-o", "nobody", &postgres.0]);
-        postgres.run("initdb", "-U bench -D .");
-        let settings = "listen_addresses=''\nunix_socket_directories='/proc/self/cwd'\n";
-        fs::write(dir.join("postgres/postgresql.auto.conf"), settings).unwrap();
-        postgres.run("pg_ctl", "-D . -l log start");
-        postgres.run("pgbench", "-i -s 40");
-        postgres
-    }
-
-    fn run(&self, program: &str, flags: &str) -> String {
-        let program = glob::glob(&format!("/usr/lib/postgresql/*/bin/{program}")).unwrap().last();
-        let program = program.expect("this benchmark needs PostgreSQL; `make bench` installs it").unwrap();
-        let setting = ["-C", &self.0, "PGHOST=/proc/self/cwd", "PGUSER=bench", "PGDATABASE=postgres"];
-        let user = ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups", text(&program)];
-        run("env", &setting.into_iter().chain(user).chain(flags.split(' ')).collect::<Vec<_>>())
-    }
-
-    fn transactions_per_second(&self) -> f64 {
-        let report = self.run("pgbench", "-n -c 8 -j 2 -T 8");
-        report.lines().find_map(|line| line.strip_prefix("tps = ")?.split(' ').next()?.parse().ok()).unwrap()
-    }
-}
-
-impl Drop for Postgres {
-    fn drop(&mut self) {
-        self.run("pg_ctl", "-D . -m immediate stop");
-    }
-}
-
 fn pgbench() {
     let sandbox = Arc::new(Sandbox::new());
-    fs::set_permissions(sandbox.path(""), fs::Permissions::from_mode(0o711)).unwrap();
+    open_to_postgres(&sandbox);
     let berth = Server::serve(&sandbox, &["--pool", "default=dir:pool"]);
     println!("\npgbench, median of 5     busy loops   volume tps   plain directory tps   ratio");
-    let plain = Postgres::start(&sandbox.path(""));
+    let plain = Postgres::create(&sandbox.path(""), 40, "");
     for kind in ["ext4", "xfs"] {
-        let on_volume = Postgres::start(&berth.provide(&Spec::new(kind, kind, 4 * GI)).target);
+        let on_volume = Postgres::create(&berth.provide(&Spec::new(kind, kind, 4 * GI)).target, 40, "");
         for loops in [0, 4] {
             let spin = |_| Running(Command::new("yes").stdout(Stdio::null()).spawn().unwrap());
             let _busy: Vec<_> = (0..loops).map(spin).collect();
-            let [ours, theirs] = medians(5, |_| [&on_volume, &plain].map(Postgres::transactions_per_second));
+            let [ours, theirs] = medians(5, |_| [&on_volume, &plain].map(|it| it.transactions_per_second(8)));
             println!("  {kind:21}{loops:12}{ours:13.0}{theirs:22.0}{:8.2}", ours / theirs);
         }
     }

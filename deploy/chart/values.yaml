@@ -83,9 +83,12 @@ controller:
 failover:
   # How long a node must be out of reach, and its Node deleted or out of service, to count as lost.
   lostAfter: 5m
-  # Places pods near their volumes. Without it, data moves to wherever the scheduler puts a pod.
+  # Places pods near their volumes, and holds a drain's evictions while those are copied. Without it, data moves to
+  # wherever the scheduler puts a pod, and the pod waits for all of it.
   webhook: true
-  # Makes a drain wait until the data has followed its pods.
+  # The longest that an eviction waits for the copying. With 0s it waits only while no node has room.
+  longestEvictionHold: 10m
+  # Makes a drain wait until the data has left the node.
   drainGuard: true
   # Refuses long-lived claims on availability classes, unless the claim or its class accepts the risk.
   requireAcknowledgement: false

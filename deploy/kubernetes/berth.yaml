@@ -377,6 +377,7 @@ spec:
             - --peer-service=berth/berth-node
             - --lost-after=5m
             - --webhook=berth-pods
+            - --longest-eviction-hold=10m
             - --webhook-listen=$(POD_IP):9443
             - --guard-template=berth-guard
             - --sweeper-tls-dir=/etc/berth/sweeper
@@ -509,6 +510,16 @@ webhooks:
     # Ownership is enforced at stage, so a pod that is not placed costs a move and no data.
     failurePolicy: Ignore
     reinvocationPolicy: IfNeeded
+    timeoutSeconds: 5
+    sideEffects: None
+    admissionReviewVersions: [v1]
+  - name: evictions.berth.csi.local
+    clientConfig:
+      service: {name: berth-controller, namespace: "berth", path: /evictions}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods/eviction]}
+    # While Berth is down, no eviction waits for it.
+    failurePolicy: Ignore
     timeoutSeconds: 5
     sideEffects: None
     admissionReviewVersions: [v1]

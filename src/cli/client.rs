@@ -140,8 +140,8 @@ impl Client {
     pub async fn detail_of(&self, id_type: IdType, which: &str) -> Result<berth::VolumeDetail, Refused> {
         let request = berth::GetVolumeRequest { volume: which.into() };
         answer(match id_type {
-            IdType::Volume | IdType::Trash => self.admin().get_volume(request).await,
             IdType::Snapshot | IdType::Group => self.admin().get_snapshot(request).await,
+            _ => self.admin().get_volume(request).await,
         })
     }
 
@@ -161,6 +161,7 @@ impl Client {
                 IdType::Volume => self.admin().list_volumes(request.clone()).await,
                 IdType::Snapshot | IdType::Group => self.admin().list_snapshots(request.clone()).await,
                 IdType::Trash => self.admin().list_deleted(request.clone()).await,
+                IdType::Standby | IdType::Journal => self.admin().list_standbys(request.clone()).await,
             })?;
             all.extend(page.volumes);
             request.starting_token = page.next_token;

@@ -54,6 +54,9 @@ struct KubernetesArgs {
     /// How long a node must be out of reach, and its Node deleted or out of service, to count as lost
     #[arg(long, default_value = "5m", value_name = "DURATION", value_parser = parse_duration)]
     lost_after: Duration,
+    /// The longest that the webhook holds a pod's eviction while its volumes are copied
+    #[arg(long, default_value = "10m", value_name = "DURATION", value_parser = parse_duration)]
+    longest_eviction_hold: Duration,
     /// The PodTemplate of the pods that make a drain wait for the data
     #[arg(long, value_name = "NAME", requires = "api")]
     guard_template: Option<String>,
@@ -102,6 +105,7 @@ impl ControllerArgs {
             driver_name,
             namespace,
             lost_after: args.lost_after,
+            longest_eviction_hold: args.longest_eviction_hold,
             guard_template: args.guard_template.clone(),
             sweeps,
         };
@@ -114,8 +118,13 @@ impl ControllerArgs {
 pub fn run(args: ControllerArgs) -> Outcome {
     args.server.start_logging();
     let (cluster, links) = Cluster::new(Credentials::load(&args.tls_dir, Identity::Controller)?);
-    let KubernetesArgs { lost_after, sweep_interval, sweep_grace, .. } = args.kubernetes;
-    let waits = [("--lost-after", lost_after), ("--sweep-interval", sweep_interval), ("--sweep-grace", sweep_grace)];
+    let KubernetesArgs { lost_after, longest_eviction_hold, sweep_interval, sweep_grace, .. } = args.kubernetes;
+    let waits = [
+        ("--lost-after", lost_after),
+        ("--longest-eviction-hold", longest_eviction_hold),
+        ("--sweep-interval", sweep_interval),
+        ("--sweep-grace", sweep_grace),
+    ];
     let warnings: Arc<[_]> = waits.into_iter().filter_map(|(flag, wait)| warnings::of_wait(flag, wait)).collect();
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let stores = args.server.open_stores(Vec::new(), None)?;

@@ -8,6 +8,7 @@ mod doctor;
 mod metrics;
 mod mount;
 mod output;
+mod ownership;
 mod pool;
 mod progress;
 mod repair;

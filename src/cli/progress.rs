@@ -25,14 +25,14 @@ pub async fn await_copy<T>(
     let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
     let told = std::cell::Cell::new(String::new());
     let show = async || {
-        let berth::Volume { copying, problem, only_copying, backups, stored, .. } =
+        let berth::Volume { copying, problem, only_copying, backups, stored, standby, .. } =
             client.detail_of(id_type, volume).await.ok()?.volume?;
         // A backup waits for its store for as long as that takes, so a script's log must say why.
         if stored.and(copying).is_some() && !only_copying && bar.is_hidden() && told.replace(problem.clone()) != problem
         {
             super::warn(format!("the backup waits: {}", problem.escape_debug()));
         }
-        copying.or(backups.and_then(|it| it.progress)).inspect(|progress| {
+        copying.or(backups.and_then(|it| it.progress)).or(standby.and_then(|it| it.copying)).inspect(|progress| {
             bar.set_length(progress.total_bytes);
             bar.set_position(progress.done_bytes);
             bar.set_message(if only_copying { String::new() } else { problem.escape_debug().to_string() });

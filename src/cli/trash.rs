@@ -54,7 +54,13 @@ async fn find(client: &Client, which: &str) -> Outcome<berth::Volume> {
 }
 
 pub async fn purge(client: &Client, which: &str) -> Outcome<Report> {
-    let kept = find(client, which).await?;
+    let kept = match VolumeId::parse_as(IdType::Standby, which) {
+        Some(_) => {
+            let standby = client.list(IdType::Standby, Default::default()).await?.into_iter().find(|it| it.id == which);
+            standby.ok_or("there is no such standby; see `berth volume list --standbys`")?
+        }
+        None => find(client, which).await?,
+    };
     answer(client.admin().purge(berth::GetVolumeRequest { volume: kept.id.clone() }).await)?;
     Ok(Report::deleted(&kept))
 }

@@ -9,6 +9,7 @@ use super::{
     client::{Client, answer},
     mount::{self, MountArgs, capability},
     output::Report,
+    ownership,
     progress::await_copy,
     repair, snapshot,
     trash::{self, UndeleteArgs},
@@ -30,13 +31,16 @@ pub enum VolumeCommand {
         /// What is in the trash instead
         #[arg(long)]
         deleted: bool,
+        /// The standbys instead, and the copies that moves have prepared
+        #[arg(long, conflicts_with = "deleted")]
+        standbys: bool,
         /// Only what this node holds, copies that are old or still arriving included
         #[arg(long, value_name = "NAME")]
         node: Option<String>,
     },
     /// Show a volume, its effective parameters and its mounts
     Get(Which),
-    /// Change provisioning, I/O limits or the backup schedule: all that is named, or nothing
+    /// Change provisioning, I/O limits, the backup schedule or the standby: all that is named, or nothing
     Modify {
         #[command(flatten)]
         which: Which,
@@ -61,13 +65,15 @@ pub enum VolumeCommand {
         /// [default: wherever `mount` has put the volume]
         path: Option<PathBuf>,
     },
-    /// Move an unpinned volume that no pod uses to another node
+    /// Move an unpinned volume to another node. One that pods use is copied now, and goes when they stop
     Move {
         #[command(flatten)]
         which: Which,
         #[arg(long, value_name = "NODE")]
         to: String,
     },
+    /// Give the volume of a lost node to its standby, and accept the loss of its last writes
+    Promote(Which),
     /// Check the filesystem of a volume that is not mounted. No data is changed
     Check(Which),
     /// Take a snapshot of a volume that is not mounted, and then repair its filesystem
@@ -82,7 +88,7 @@ pub enum VolumeCommand {
     Delete(Which),
     /// Take a volume out of the trash, and print a PersistentVolume for it
     Undelete(UndeleteArgs),
-    /// Erase a volume in the trash now
+    /// Erase a volume in the trash now, or a standby by its id
     Purge(Which),
 }
 
@@ -146,10 +152,13 @@ fn at_least(size: Bytes) -> Option<csi::CapacityRange> {
 
 pub async fn run(client: &Client, command: VolumeCommand) -> Outcome<Report> {
     let id = match command {
-        VolumeCommand::List { deleted, node } => {
+        VolumeCommand::List { deleted, standbys, node } => {
             let request = berth::ListVolumesRequest { node: node.unwrap_or_default(), ..Default::default() };
-            let found = client.list(if deleted { IdType::Trash } else { IdType::Volume }, request).await?;
-            return Ok(if deleted { Report::trash(&found) } else { Report::volumes(&found) });
+            return Ok(match (deleted, standbys) {
+                (true, _) => Report::trash(&client.list(IdType::Trash, request).await?),
+                (_, true) => Report::standbys(&client.list(IdType::Standby, request).await?),
+                _ => Report::volumes(&client.list(IdType::Volume, request).await?),
+            });
         }
         VolumeCommand::Undelete(args) => return trash::undelete(client, args).await,
         VolumeCommand::Purge(which) => return trash::purge(client, &which.volume).await,
@@ -157,15 +166,8 @@ pub async fn run(client: &Client, command: VolumeCommand) -> Outcome<Report> {
         VolumeCommand::Repair { which, no_snapshot } => {
             return repair::repair(client, &which.volume, no_snapshot).await;
         }
-        VolumeCommand::Move { which, to } => {
-            let request =
-                berth::MoveRequest { volume: client.id(IdType::Volume, &which.volume).await?.into(), node: to };
-            await_copy(client, IdType::Volume, &request.volume, async || {
-                answer(client.admin().move_volume(request.clone()).await)
-            })
-            .await?;
-            request.volume
-        }
+        VolumeCommand::Move { which, to } => ownership::move_to(client, &which.volume, to).await?,
+        VolumeCommand::Promote(which) => ownership::promote(client, &which.volume).await?,
         VolumeCommand::Delete(which) => {
             let volume = client.detail(&which.volume).await?.volume.unwrap_or_default();
             answer(client.controller().delete_volume(csi::DeleteVolumeRequest { volume_id: volume.id.clone() }).await)?;

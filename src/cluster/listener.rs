@@ -109,7 +109,9 @@ async fn answer(
     let connection = request.extensions().get::<TlsConnectInfo<TcpConnectInfo>>();
     let chain = connection.and_then(TlsConnectInfo::peer_certs).unwrap_or_default();
     let (allowed, refusal) = match request.uri().path() {
-        "/berth.v1.Transfer/Read" => (Identity::Node, "only a node's identity may read a transfer"),
+        "/berth.v1.Transfer/Read" | "/berth.v1.Transfer/ReadDifferences" => {
+            (Identity::Node, "only a node's identity may read a transfer")
+        }
         "/berth.v1.Sweeper/Reclaim" => (Identity::Sweeper, "only the sweeper's identity may reclaim an orphan"),
         _ => (Identity::Controller, "only the controller's identity may call a node"),
     };

@@ -24,6 +24,8 @@ pub use listener::Listener;
 pub use name_holds::NameHolds;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 pub use protocol::{CreateCall, Replacement, Verdict, VerdictKind};
+#[cfg(test)]
+pub use reports::Following;
 pub use reports::{BackupStatus, CopyState, Holding, PoolReport, VolumeReport};
 pub use tls::{Credentials, Identity};
 use tokio::{sync::mpsc, task::JoinSet, time::timeout};
@@ -107,6 +109,10 @@ impl Cluster {
         if self.directory().copies(id).len() > 1 {
             self.directory.write().note_owner(id, node);
         }
+    }
+
+    pub fn note_standby_troubles(&self, troubles: BTreeMap<VolumeId, Option<String>>) {
+        self.directory.write().standby_troubles = troubles;
     }
 
     pub fn directory(&self) -> RwLockReadGuard<'_, Directory> {

@@ -1,6 +1,6 @@
 //! What nodes say about their volumes and pools.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use super::protocol::{PoolFigures, WireReason};
 use crate::volume::{
@@ -25,6 +25,8 @@ pub struct VolumeReport {
     pub generation: Generation,
     /// Of the data that was last offered, or that has arrived.
     pub version: Option<Version>,
+    /// The time of its data, if it is a standby with a whole point or can become one.
+    pub point_unix_nanos: Option<u64>,
     /// What its PersistentVolume was given. `None` for a pinned volume.
     pub context: Option<Arc<Map>>,
     pub parameters: Arc<Map>,
@@ -59,6 +61,15 @@ pub enum CopyState {
     Arriving(Progress),
     /// Whole, and not yet the volume.
     Arrived,
+    Standby(Box<Following>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Following {
+    pub owner: Owner,
+    /// While it is written to.
+    pub progress: Option<Progress>,
+    pub round_millis: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -114,6 +125,12 @@ impl Problems {
         self.message = format!("{}{separator}{}", self.message, problem.message);
         self.reasons.push(problem.reason.into());
     }
+
+    /// False if they only say that the volume is slower or less safe than it should be.
+    pub fn endanger_data(&self) -> bool {
+        let harmless = [Reason::LimitsNotInForce, Reason::SpaceNotReserved, Reason::PoolFull].map(WireReason::from);
+        self.reasons.iter().any(|reason| !harmless.contains(reason))
+    }
 }
 
 impl VolumeReport {
@@ -122,11 +139,30 @@ impl VolumeReport {
     }
 
     pub fn progress(&self) -> Option<Progress> {
-        if let CopyState::Copying(progress) | CopyState::Arriving(progress) = self.state {
-            Some(progress)
-        } else {
-            None
+        match &self.state {
+            CopyState::Copying(progress) | CopyState::Arriving(progress) => Some(*progress),
+            _ => self.following()?.progress,
         }
+    }
+
+    pub(super) fn following(&self) -> Option<&Following> {
+        if let CopyState::Standby(following) = &self.state { Some(following) } else { None }
+    }
+
+    /// Whose data a standby has.
+    pub fn followed(&self) -> Option<&Owner> {
+        Some(&self.following()?.owner)
+    }
+
+    /// How long a standby's last round took.
+    pub fn round_time(&self) -> Option<Duration> {
+        Some(Duration::from_millis(self.following()?.round_millis.into()))
+    }
+
+    /// The volume of which this is an old copy that a move has sealed, and so can be the base of.
+    pub fn sealed_copy_of(&self) -> Option<VolumeId> {
+        let is_sealed = self.sealed_for().is_some() && self.version.is_some();
+        self.deleted.as_ref().filter(|deleted| deleted.is_old_copy && is_sealed)?.was
     }
 
     pub fn is_whole(&self) -> bool {
@@ -205,6 +241,7 @@ pub struct Update {
     pub revision: u64,
     pub pools: Vec<PoolReport>,
     pub stores: Vec<StoreName>,
+    pub makes_rounds: bool,
     pub changed: Vec<VolumeReport>,
     pub removed: Vec<VolumeId>,
 }

@@ -1,7 +1,7 @@
-//! Keeps a drain from returning before the data has followed its pods.
+//! Keeps a drain from returning before the data has left.
 //!
-//! Each node with unpinned volumes in use has a guard pod, which a disruption budget keeps from being
-//! evicted. It lists those volumes, and is deleted once all have arrived elsewhere or are at rest.
+//! Each node with unpinned volumes has a guard pod, which a disruption budget keeps from being
+//! evicted. It lists those volumes, and is deleted once all have arrived elsewhere.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,18 +15,18 @@ use k8s_openapi::api::{
 };
 use kube::{
     Api, Client, Resource,
-    api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions},
+    api::{DeleteParams, Patch, PatchParams, Preconditions},
 };
 use serde_json::json;
 
 use super::{
     ApiError, api,
-    caches::{Caches, GUARDED, Host, Pv, Slim, Workload},
+    caches::{Caches, GUARDED, Pv, Slim, Workload},
     events::Pauses,
     ownership::highest_claim,
 };
 use crate::{
-    cluster::{Cluster, VolumeReport},
+    cluster::Cluster,
     volume::{Digest, Location, VolumeId},
 };
 
@@ -174,63 +174,39 @@ impl Guards {
     }
 
     /// Both ends of a move hold the volume, from when the copy is whole until the new owner has confirmed.
-    fn is_held_by(&self, pv: &Pv, node: &Location) -> bool {
-        let Some(id) = pv.id.filter(|_| !pv.is_deleted && !self.serves_a_daemon(pv)) else { return false };
+    fn holders(&self, id: VolumeId, pv: &Pv) -> Vec<Location> {
         let directory = self.cluster.directory();
         let copies = directory.copies(id);
-        copies.iter().any(|copy| copy.holder == *node && copy.has_arrived())
-            || [highest_claim(copies), pv.implied_owner()].into_iter().flatten().any(|owner| owner.node == *node)
+        let owners = [highest_claim(copies), pv.implied_owner()].into_iter().flatten().map(|owner| owner.node);
+        owners.chain(copies.iter().filter(|copy| copy.has_arrived()).map(|copy| copy.holder.clone())).collect()
     }
 
-    /// Returns the volumes that hold up a drain although no pod wants them.
-    pub async fn tend(&self, unpinned: &[Arc<Pv>]) -> Vec<Arc<Pv>> {
+    /// `coming` are the volumes that are about to move to a node. Its guard starts now, so that no stage waits for that.
+    pub async fn tend(&self, unpinned: &[Arc<Pv>], coming: impl Iterator<Item = (VolumeId, &Location)>) {
         let is_guard = |pod: &Workload| {
             pod.namespace == self.namespace && pod.node.as_ref().is_some_and(|node| pod.name == self.name_on(node))
         };
-        let (guards, mut stranded) =
-            (self.caches.pods.filter(|pod| pod.guarded.is_some() && is_guard(pod)), Vec::new());
-        let mut in_use: BTreeMap<_, _> = guards.iter().filter_map(|it| Some((it.node.clone()?, Ids::new()))).collect();
-        for pv in unpinned {
-            let hosts =
-                self.caches.users_of(pv).into_iter().filter_map(|pod| self.caches.hosts.get("", pod.node.as_ref()?));
-            for host in hosts.filter(|host| !host.is_out_of_service() && self.is_held_by(pv, &host.location)) {
-                in_use.entry(host.name.clone()).or_default().extend(pv.id);
+        let guards = self.caches.pods.filter(|pod| pod.guarded.is_some() && is_guard(pod));
+        let listed: BTreeMap<_, _> =
+            guards.iter().filter_map(|it| Some((it.node.as_ref()?, it.guarded.as_ref()?))).collect();
+        let mut wanted: BTreeMap<_, _> = listed.keys().map(|node| (String::clone(node), Ids::new())).collect();
+        let in_service = |node: &Location| self.caches.host_at(node).filter(|host| !host.is_out_of_service());
+        for (id, pv) in unpinned.iter().filter(|pv| !self.serves_a_daemon(pv)).filter_map(|pv| Some((pv.id?, pv))) {
+            for host in self.holders(id, pv).iter().filter_map(in_service) {
+                let is_used = || self.caches.users_of(pv).iter().any(|pod| pod.node.as_ref() == Some(&host.name));
+                // Whoever has deleted the guard during a drain has given up waiting.
+                if !host.is_draining() || listed.get(&host.name).is_some_and(|ids| ids.contains(&id)) || is_used() {
+                    wanted.entry(host.name.clone()).or_default().insert(id);
+                }
             }
         }
-        for (node, mut wanted) in in_use {
-            let (guard, listed) = self.guard_on(&node);
-            let outcome = async {
-                wanted.extend(self.still_guarded(&node, &listed - &wanted, &mut stranded).await?);
-                self.set_guard(&node, guard.as_deref(), &wanted).await
-            };
-            if let Err(error) = outcome.await {
+        for (id, host) in coming.filter_map(|(id, node)| Some((id, in_service(node)?))) {
+            wanted.entry(host.name.clone()).or_default().insert(id);
+        }
+        for (node, wanted) in wanted {
+            if let Err(error) = self.set_guard(&node, self.guard_on(&node).0.as_deref(), &wanted).await {
                 tracing::warn!(node, %error, "cannot look after the guard pod");
             }
         }
-        stranded
-    }
-
-    /// Those of `idle` that stay listed, although the cache shows no pod on the node that uses them.
-    async fn still_guarded(&self, node: &str, idle: Ids, stranded: &mut Vec<Arc<Pv>>) -> Result<Ids, ApiError> {
-        let host = self.caches.hosts.get("", node).filter(|host| !host.is_out_of_service());
-        let Some(host) = host.filter(|_| !idle.is_empty()) else { return Ok(Ids::new()) };
-        let is_moving = |id| self.cluster.directory().copies(id).iter().any(VolumeReport::is_changing_hands);
-        let is_awaited =
-            |pv: &Arc<Pv>| self.is_held_by(pv, &host.location) && (host.is_draining() || pv.id.is_some_and(is_moving));
-        let (awaited, mut rest): (Vec<_>, Vec<_>) =
-            idle.iter().filter_map(|id| self.caches.pv_of(*id)).partition(is_awaited);
-        stranded.extend(awaited.iter().filter(|pv| host.is_draining() && self.caches.users_of(pv).is_empty()).cloned());
-        if !rest.is_empty() {
-            // The caches may lag: behind a pod that has just come, or behind the cordon before an eviction.
-            let mut used = BTreeSet::new();
-            let on_node = ListParams::default().fields(&format!("spec.nodeName={node}"));
-            api::list(&self.client, &api::path_of::<Pod>(), on_node, |pod| {
-                used.extend(Some(Workload::of(pod)).filter(|pod| !pod.is_daemon).iter().flat_map(Workload::aliases))
-            })
-            .await?;
-            let is_draining = api::get::<Host>(&self.client, node).await?.is_some_and(|host| host.is_draining());
-            rest.retain(|pv| used.contains(&pv.claim_key()) || (is_draining && self.is_held_by(pv, &host.location)));
-        }
-        Ok(awaited.iter().chain(&rest).filter_map(|pv| pv.id).collect())
     }
 }

@@ -28,6 +28,7 @@ pub struct Losses {
     pub cluster: Arc<Cluster>,
     pub caches: Arc<Caches>,
     pub lost_after: Duration,
+    pub started: Instant,
     /// By the digest of the node's name, which is all that an id tells. With the first read that found it gone.
     pub suspects: Mutex<HashMap<Digest, Option<Instant>>>,
 }
@@ -39,6 +40,16 @@ impl Losses {
         self.caches.hosts.is_filled()
             && hosts.iter().all(|host| host.is_out_of_service())
             && self.silence(node).is_some()
+    }
+
+    /// Whether a node that has not been heard yet may still be on its way.
+    pub fn is_starting(&self) -> bool {
+        self.started.elapsed() < self.lost_after
+    }
+
+    /// It is not lost for that, but nothing should wait for it that can do without.
+    pub fn is_long_silent(&self, node: &Location) -> bool {
+        self.silence(node.digest()) >= Some(self.lost_after)
     }
 
     /// How long its agent has been out of reach.

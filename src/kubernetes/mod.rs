@@ -1,9 +1,10 @@
-//! What the controller does with the Kubernetes API: discovery, pod admission, failover and the sweeper.
+//! What the controller does with the Kubernetes API: discovery, pod admission, failover, standbys and the sweeper.
 
 mod admission;
 mod api;
 mod backups;
 mod caches;
+mod chores;
 mod discovery;
 mod events;
 mod guard;
@@ -11,6 +12,7 @@ mod identity;
 mod loss;
 mod meters;
 mod ownership;
+mod standby;
 mod sweep;
 mod upkeep;
 
@@ -32,6 +34,7 @@ use loss::Losses;
 use ownership::Owners;
 pub use ownership::{Ownership, OwnershipError};
 use prometheus_client::registry::Registry;
+pub use standby::{Prepared, Standbys, age as standby_age};
 use sweep::Sweeper;
 pub use sweep::{Finding, Survey, SweepOptions};
 use upkeep::Upkeep;
@@ -48,6 +51,8 @@ pub struct Options {
     /// The controller's own.
     pub namespace: String,
     pub lost_after: Duration,
+    /// How long an eviction may wait for its pod's volumes to be copied.
+    pub longest_eviction_hold: Duration,
     /// The PodTemplate of the pods that hold up a drain.
     pub guard_template: Option<String>,
     pub sweeps: SweepOptions,
@@ -56,6 +61,7 @@ pub struct Options {
 pub struct Kubernetes {
     pub ownership: Arc<Ownership>,
     pub admission: Arc<Admission>,
+    pub standbys: Arc<Standbys>,
     pub sweeper: Arc<Sweeper>,
     client: Client,
     caches: Arc<Caches>,
@@ -65,7 +71,7 @@ pub struct Kubernetes {
 impl Kubernetes {
     /// Nothing waits for the API server: pinned volumes are served while it is down.
     pub fn start(client: Client, cluster: Arc<Cluster>, options: Options, registry: &mut Registry) -> Arc<Self> {
-        let Options { driver_name, namespace, lost_after, guard_template, sweeps } = options;
+        let Options { driver_name, namespace, lost_after, longest_eviction_hold, guard_template, sweeps } = options;
         let (caches, identity) =
             (Arc::new(Caches::follow(&client, driver_name.clone())), Arc::<OnceLock<_>>::default());
         let events =
@@ -75,6 +81,7 @@ impl Kubernetes {
             cluster: cluster.clone(),
             caches: caches.clone(),
             lost_after,
+            started: Instant::now(),
             suspects: Default::default(),
         });
         let owners = Arc::new(Owners {
@@ -101,15 +108,7 @@ impl Kubernetes {
             caches: caches.clone(),
             owners: owners.clone(),
         });
-        let admission = Arc::new(Admission {
-            client: client.clone(),
-            caches: caches.clone(),
-            placer: placer.clone(),
-            events: events.clone(),
-            namespace: namespace.clone(),
-            durations: admission::durations(registry),
-        });
-        let help = "Changes of owner: moved with the data, or replaced without";
+        let help = "Changes of owner: moved with the data, promoted with that of a standby, or replaced without";
         let ownership = Arc::new(Ownership {
             cluster: cluster.clone(),
             caches: caches.clone(),
@@ -118,7 +117,32 @@ impl Kubernetes {
             guards: guards.clone(),
             events: events.clone(),
             identity: identity.clone(),
-            arrivals: meters::counters(registry, "volume_arrivals", help, "outcome", &["moved", "replaced"]),
+            arrivals: meters::counters(
+                registry,
+                "volume_arrivals",
+                help,
+                "outcome",
+                &["moved", "promoted", "replaced"],
+            ),
+        });
+        let standbys = Arc::new(Standbys {
+            cluster: cluster.clone(),
+            caches: caches.clone(),
+            ownership: ownership.clone(),
+            placer: placer.clone(),
+            events: events.clone(),
+            longest_hold: longest_eviction_hold,
+            memory: Default::default(),
+        });
+        let admission = Arc::new(Admission {
+            client: client.clone(),
+            caches: caches.clone(),
+            placer,
+            events: events.clone(),
+            namespace: namespace.clone(),
+            durations: admission::durations(registry),
+            standbys: standbys.clone(),
+            evictions: meters::counters(registry, "evictions", "Tries to evict a pod", "outcome", &["held", "allowed"]),
         });
         let sweeper = Arc::new(Sweeper {
             client: client.clone(),
@@ -130,23 +154,22 @@ impl Kubernetes {
             options: sweeps,
             meters: sweep::Meters::new(registry),
         });
-        tokio::spawn(backups::report(cluster.clone(), caches.clone(), events.clone()));
+        tokio::spawn(backups::report(cluster.clone(), caches.clone(), events));
         let upkeep = Upkeep {
             cluster,
             caches: caches.clone(),
             owners,
             ownership: ownership.clone(),
             guards,
-            placer,
+            standbys: standbys.clone(),
             admission: admission.clone(),
-            events,
             chores: Default::default(),
         };
         tokio::spawn(identity::learn(client.clone(), identity.clone()));
         tokio::spawn(losses.watch());
         tokio::spawn(Arc::new(upkeep).run());
         tokio::spawn(sweeper.clone().run(namespace, driver_name));
-        Arc::new(Self { ownership, admission, sweeper, client, caches, identity })
+        Arc::new(Self { ownership, admission, standbys, sweeper, client, caches, identity })
     }
 
     pub fn identity(&self) -> Option<&str> {
@@ -163,7 +186,10 @@ impl Kubernetes {
             false => Err("not all objects could be listed".into()),
         };
         let remedy = "Give the controller the chart's role; its log names what is refused.";
-        vec![api, Check::new("Kubernetes watches", watches, Level::Failure, remedy)]
+        [api, Check::new("Kubernetes watches", watches, Level::Failure, remedy)]
+            .into_iter()
+            .chain(self.standbys.examine())
+            .collect()
     }
 
     /// Gives the first answers a moment, so that the first calls find them.

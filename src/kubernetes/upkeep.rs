@@ -1,4 +1,4 @@
-//! What no call asks for: ending half-done moves, setting old copies aside, guards, and stale pods.
+//! What no call asks for: ending half-done moves, setting old copies aside, standbys, guards, and stale pods.
 //!
 //! Every controller does all of it. Each step is a compare-and-swap or can be repeated.
 
@@ -8,17 +8,19 @@ use std::{
     time::{Duration, Instant},
 };
 
-use parking_lot::Mutex;
-
 use super::{
     OwnershipError,
-    admission::{Admission, Placer},
+    admission::{Admission, Plan},
     caches::{Caches, Pv},
-    events::Events,
+    chores::Chores,
     guard::Guards,
     ownership::{Goal, Owners, Ownership},
+    standby::Standbys,
 };
-use crate::{cluster::Cluster, volume::VolumeId};
+use crate::{
+    cluster::Cluster,
+    volume::{Location, VolumeId},
+};
 
 const TICK: Duration = Duration::from_secs(1);
 const TICKS_PER_POD_CHECK: u64 = 4;
@@ -26,7 +28,6 @@ const PAUSE_AFTER_CHORE: Duration = Duration::from_secs(5);
 /// An evicted pod's successor gets this long to appear, and to decide where the volume goes.
 const SUCCESSOR_WAIT: Duration = Duration::from_secs(15);
 const EVACUATION_PATIENCE: Duration = Duration::from_secs(60);
-const REMINDER_PAUSE: Duration = Duration::from_secs(120);
 
 pub struct Upkeep {
     pub cluster: Arc<Cluster>,
@@ -34,16 +35,14 @@ pub struct Upkeep {
     pub owners: Arc<Owners>,
     pub ownership: Arc<Ownership>,
     pub guards: Option<Arc<Guards>>,
-    pub placer: Arc<Placer>,
+    pub standbys: Arc<Standbys>,
     pub admission: Arc<Admission>,
-    pub events: Arc<Events>,
-    /// The volumes that something is being done for.
-    pub chores: Mutex<HashSet<VolumeId>>,
+    pub chores: Chores,
 }
 
 impl Upkeep {
     pub async fn run(self: Arc<Self>) {
-        let (mut stale_pods, mut stranded_since) = (HashSet::new(), HashMap::new());
+        let (mut stale_pods, mut unused_since) = (HashSet::new(), HashMap::new());
         for tick in 0u64.. {
             tokio::time::sleep(TICK).await;
             if !self.caches.volumes.is_filled() || !self.caches.hosts.is_filled() || !self.caches.pods.is_filled() {
@@ -51,35 +50,30 @@ impl Upkeep {
             }
             let unpinned = self.caches.volumes.filter(|pv| self.owners.is_unpinned(pv) && !pv.is_deleted);
             for id in unpinned.iter().filter(|pv| self.is_untidy(pv)).filter_map(|pv| pv.id) {
-                self.start_chore(id, async move |upkeep| upkeep.tidy(id).await);
+                let upkeep = self.clone();
+                self.chores.start(id, PAUSE_AFTER_CHORE, async move { upkeep.tidy(id).await });
             }
-            let earlier = std::mem::take(&mut stranded_since);
-            let stranded = if let Some(guards) = &self.guards { guards.tend(&unpinned).await } else { Vec::new() };
-            for (id, pv) in stranded.into_iter().filter_map(|pv| Some((pv.id?, pv))) {
-                let since = stranded_since.entry(id).or_insert(earlier.get(&id).copied().unwrap_or_else(Instant::now));
-                if since.elapsed() > SUCCESSOR_WAIT {
-                    self.start_chore(id, async move |upkeep| upkeep.evacuate(id, &pv).await);
-                }
+            let plans = self.standbys.tend(&unpinned).await;
+            let moves: Vec<_> = plans.iter().filter(|(_, plan)| plan.is_move()).map(|(_, plan)| plan).collect();
+            if let Some(guards) = &self.guards {
+                guards.tend(&unpinned, moves.iter().filter_map(|plan| Some((plan.copy.id, plan.node()?)))).await;
             }
+            self.evacuate_unused(&moves, &mut unused_since);
             if tick.is_multiple_of(TICKS_PER_POD_CHECK) {
                 self.admission.replace_stale_pods(&mut stale_pods).await;
             }
         }
     }
 
-    fn start_chore<F>(self: &Arc<Self>, id: VolumeId, chore: impl FnOnce(Arc<Self>) -> F)
-    where
-        F: Future<Output = Result<(), OwnershipError>> + Send + 'static,
-    {
-        if self.chores.lock().insert(id) {
-            let (upkeep, chore) = (self.clone(), chore(self.clone()));
-            tokio::spawn(async move {
-                chore
-                    .await
-                    .unwrap_or_else(|error| tracing::warn!(volume = %id, %error, "the volume is not at rest yet"));
-                tokio::time::sleep(PAUSE_AFTER_CHORE).await;
-                upkeep.chores.lock().remove(&id);
-            });
+    fn evacuate_unused(self: &Arc<Self>, moves: &[&Plan], unused_since: &mut HashMap<VolumeId, Instant>) {
+        let earlier = std::mem::take(unused_since);
+        for plan in moves.iter().filter(|plan| plan.pods.is_empty()) {
+            let (id, from) = (plan.copy.id, plan.copy.holder.clone());
+            let since = unused_since.entry(id).or_insert(earlier.get(&id).copied().unwrap_or_else(Instant::now));
+            if let Some(to) = plan.node().filter(|_| since.elapsed() > SUCCESSOR_WAIT) {
+                let (upkeep, to) = (self.clone(), to.clone());
+                self.chores.start(id, PAUSE_AFTER_CHORE, async move { upkeep.evacuate(id, &from, to).await });
+            }
         }
     }
 
@@ -96,20 +90,14 @@ impl Upkeep {
         self.ownership.pursue(id, Goal::ConcludeMove, Duration::ZERO).await.map(drop)
     }
 
-    /// Takes a volume whose pod has no successor off a node that is being drained.
-    async fn evacuate(&self, id: VolumeId, pv: &Pv) -> Result<(), OwnershipError> {
+    /// Takes a volume that no pod wants off its node.
+    async fn evacuate(&self, id: VolumeId, from: &Location, to: Location) -> Result<(), OwnershipError> {
         let settled = self.ownership.settle(id).await?;
-        let Some(host) = self.caches.host_at(&settled.owner.node).filter(|host| host.is_draining()) else {
+        if settled.owner.node != *from {
             return Ok(());
-        };
+        }
+        // Only a pod's need is reason enough to give data up.
         settled.reached()?;
-        let Some(node) = self.placer.refuge(pv, &host) else {
-            if self.events.is_news(format!("stranded {id}"), REMINDER_PAUSE) {
-                let message = format!("The drain waits: {}", OwnershipError::NoRoom);
-                self.events.warn(pv.claim.as_ref(), "DrainWaits", message).await;
-            }
-            return Err(OwnershipError::NoRoom);
-        };
-        self.ownership.pursue(id, Goal::BringTo(node), EVACUATION_PATIENCE).await.map(drop)
+        self.ownership.pursue(id, Goal::BringTo(to), EVACUATION_PATIENCE).await.map(drop)
     }
 }

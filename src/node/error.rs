@@ -196,7 +196,8 @@ impl NodeError {
     }
 
     pub(super) fn no_room(volume: &Volume, why: impl ToString) -> Self {
-        Self::NoRoom { pool: volume.pool.clone(), size: volume.booking(), why: why.to_string() }
+        let what = if volume.id.id_type() == IdType::Journal { "as the journal of a standby's round, " } else { "" };
+        Self::NoRoom { pool: volume.pool.clone(), size: volume.booking(), why: format!("{what}{}", why.to_string()) }
     }
 
     pub(super) fn unsaved(pool: &PoolName, why: impl ToString) -> Self {

@@ -16,8 +16,8 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 use access::UseBook;
 pub use access::{BadPath, Capability, MountPoint};
 pub use copy::{
-    BackupActivity, BackupRequest, Bandwidth, Changes, GroupSnapshot, Job, Offer, Piece, Remote, RemoteView, Sink,
-    Target, View,
+    BackupActivity, BackupRequest, Bandwidth, Changes, Differences, GroupSnapshot, Held, Job, Offer, Piece, Remote,
+    RemoteView, Round, Since, Sink, Start, StepDigests, Target, View, each_step,
 };
 use copy::{Backups, Freezer, Jobs};
 pub use error::NodeError;
@@ -81,6 +81,8 @@ pub struct Node {
     pub freezer: Freezer,
     jobs: Jobs,
     pub backups: Backups,
+    /// Held to cut or erase the snapshots of a volume's rounds.
+    rounds: Locks,
     /// Each listing of changed ranges takes a thread and a map.
     listings: Arc<Semaphore>,
     abandon_after: Duration,
@@ -113,6 +115,7 @@ impl Node {
             freezer,
             jobs: Jobs::default(),
             backups: Backups::new(config.stores),
+            rounds: Locks::default(),
             listings: Semaphore::new(MOST_LISTINGS).into(),
             abandon_after: config.abandon_after,
             keep_old_copies_for: config.keep_old_copies_for,
@@ -141,7 +144,9 @@ impl Node {
             }
             State::Failed(why) => Err(NodeError::SnapshotFailed(why.clone())),
             State::Sealed { .. } | State::Arrived(_) => Err(NodeError::ChangingHands),
-            State::Condemned(_) | State::Trashed(..) => Err(NodeError::NotFound(volume.id.id_type())),
+            State::Condemned(_) | State::Trashed(..) | State::Standby(..) => {
+                Err(NodeError::NotFound(volume.id.id_type()))
+            }
         }
     }
 }

@@ -226,6 +226,10 @@ pub trait Views {
     /// How much a copy of it would hold. `in_use` is what its mounted filesystem does not have free.
     fn data_size(&self, volume: &Volume, in_use: Option<Bytes>) -> Result<Bytes, SysError>;
 
+    /// False where a volume in use can only be copied in passes.
+    fn cuts_views(&self) -> bool {
+        true
+    }
     /// Whether a cut freezes such a filesystem by itself.
     fn cut_freezes(&self, _: AccessType) -> bool {
         false

@@ -9,12 +9,13 @@ use prometheus_client::{collector::Collector, encoding::DescriptorEncoder, metri
 
 use super::reply;
 use crate::{
-    cluster::Cluster,
+    cluster::{Cluster, Directory, VolumeReport},
+    kubernetes::standby_age,
     linux::Counters,
     node::{Checkup, Node, PoolReport, Reading, Summary, Traffic},
     proto::berth,
     store::Stores,
-    volume::{IdType, LimitKind, Volume},
+    volume::{IdType, LimitKind, Location, PoolName, Volume, VolumeId, VolumeName},
 };
 
 type Labels = Vec<(&'static str, String)>;
@@ -42,16 +43,20 @@ fn with(mut labels: Labels, key: &'static str, value: &str) -> Labels {
     labels
 }
 
-fn labels_of(volume: &Volume) -> Labels {
-    let (namespace, claim) = volume.claim.as_deref().and_then(|claim| claim.split_once('/')).unwrap_or_default();
+fn named(node: &Location, pool: &PoolName, name: &str, claim: &str, id: VolumeId) -> Labels {
+    let (namespace, claim) = claim.split_once('/').unwrap_or_default();
     let all = [
-        ("node", volume.node.as_str()),
-        ("pool", volume.pool.as_str()),
-        ("volume", volume.name.as_str()),
+        ("node", node.as_str()),
+        ("pool", pool.as_str()),
+        ("volume", name),
         ("claim_namespace", namespace),
         ("claim", claim),
     ];
-    with(all.map(|(key, value)| (key, value.into())).into(), "id", &volume.id.to_string())
+    with(all.map(|(key, value)| (key, value.into())).into(), "id", &id.to_string())
+}
+
+fn labels_of(volume: &Volume) -> Labels {
+    named(&volume.node, &volume.pool, volume.name.as_str(), volume.claim.as_deref().unwrap_or_default(), volume.id)
 }
 
 /// A damaged record has no name or claim to give.
@@ -174,7 +179,7 @@ impl Collector for NodeMetrics {
         let left = unfinished.iter().filter_map(|it| Some((labels_of(it), it.state().progress()?)));
         let about = (
             "copy_remaining_bytes",
-            "The part of its source that an unfinished snapshot, clone or move has yet to pass",
+            "The part of its source that an unfinished snapshot, clone, move or standby has yet to pass",
         );
         emit(&mut encoder, MetricType::Gauge, about, left.map(|(labels, it)| (labels, it.total.minus(it.done).0)))?;
         store_counters(&mut encoder, &self.0.backups.stores)?;
@@ -194,8 +199,26 @@ impl Collector for ClusterMetrics {
             MetricType::Gauge,
             ("volume_conflicts", "Volumes that several nodes have"),
             conflicts.into_iter(),
-        )
+        )?;
+        standby_gauges(&mut encoder, &self.0.directory())
     }
+}
+
+fn standby_gauges(encoder: &mut DescriptorEncoder, directory: &Directory) -> fmt::Result {
+    let labels = |it: &VolumeReport| {
+        let name = it.name.as_ref().map_or("", VolumeName::as_str);
+        named(&it.holder, &it.pool, name, &it.claim, it.id.as_type(IdType::Volume))
+    };
+    let behind = directory.standby_troubles().map(|(volume, why)| (labels(volume), why.is_some().into()));
+    emit(
+        encoder,
+        MetricType::Gauge,
+        ("standby_behind", "1 while a volume's standby is missing or far behind"),
+        behind,
+    )?;
+    let standbys = directory.standby_troubles().filter_map(|(volume, _)| directory.newest_standby(volume));
+    let ages = standbys.filter_map(|standby| Some((labels(standby), standby_age(standby)?.as_secs())));
+    emit(encoder, MetricType::Gauge, ("standby_age_seconds", "How old the data of a standby is, on its node"), ages)
 }
 
 impl fmt::Debug for NodeMetrics {

@@ -14,7 +14,9 @@ use crate::{
         berth,
         csi::{self, controller_service_capability as capability},
     },
-    volume::{BackupId, Bytes, Cause, IdType, Location, Provisioning, Repair, State, TOPOLOGY_KEY, Volume, VolumeId},
+    volume::{
+        BackupId, Bytes, Cause, IdType, Location, Provisioning, Repair, Standby, State, TOPOLOGY_KEY, Volume, VolumeId,
+    },
 };
 
 pub fn topology(node: &str) -> csi::Topology {
@@ -38,7 +40,7 @@ pub fn content_source(id: String) -> Option<csi::VolumeContentSource> {
     let id_type = id.parse::<BackupId>().map(|_| IdType::Snapshot).or(id.parse().map(|id: VolumeId| id.id_type()));
     let source = match id_type.ok()? {
         IdType::Snapshot => Type::Snapshot(SnapshotSource { snapshot_id: id }),
-        IdType::Volume | IdType::Trash | IdType::Group => Type::Volume(VolumeSource { volume_id: id }),
+        _ => Type::Volume(VolumeSource { volume_id: id }),
     };
     Some(csi::VolumeContentSource { r#type: Some(source) })
 }
@@ -72,6 +74,7 @@ pub fn ticket(offer: Offer, secret: Vec<u8>) -> berth::Ticket {
         filesystem_bytes: offer.shape.filesystem_size.0,
         address: String::new(),
         needs: offer.shape.needs.into(),
+        differences: None,
     }
 }
 
@@ -164,6 +167,7 @@ pub fn record(record: &Volume) -> berth::Volume {
         destination: String::new(),
         ailments: Vec::new(),
         stored: None,
+        standby: None,
         backups: backups::status(record, None),
         needs: record.needs.into(),
         rounding_bytes: record.size.minus(record.restore_size()).0,
@@ -178,12 +182,24 @@ fn ownership(record: &Volume) -> berth::Custody {
         State::Sealed { to, version } => (false, Some(to.into()), *version),
         _ => (false, None, None),
     };
-    berth::Custody {
+    let custody = berth::Custody {
         generation: record.generation().0,
         arriving,
         leaving,
         version: version.map(|it| it.0),
         context: record.context(),
+        point_unix_nanos: record.point_unix_nanos,
+        round_millis: 0,
+    };
+    let Some(Standby { owner, content, .. }) = record.state().standby() else { return custody };
+    let point = content.point();
+    berth::Custody {
+        generation: owner.generation.0,
+        leaving: Some(owner.into()),
+        version: point.map(|it| it.version).or(content.progress().and_then(|it| it.version)).map(|it| it.0),
+        point_unix_nanos: point.map(|it| it.unix_nanos),
+        round_millis: point.map_or(0, |it| it.round_millis),
+        ..custody
     }
 }
 

@@ -136,6 +136,11 @@ pub fn ticket(ticket: &berth::Ticket) -> Result<(Address, Shape, Version)> {
     Ok((ticket.address.parse().map_err(|_| RequestError::Missing("address"))?, shape, Version(ticket.version)))
 }
 
+/// That of something in the trash, or of a standby.
+pub fn purged(text: &str) -> Result<VolumeId> {
+    VolumeId::parse_as(IdType::Standby, text).map_or_else(|| id_of(IdType::Trash, text), Ok)
+}
+
 /// Call it last: a missing field outranks an absent volume.
 pub fn id(text: &str) -> Result<VolumeId> {
     id_of(IdType::Volume, required("volume_id", text)?)

@@ -21,10 +21,12 @@ pub fn ownership_code(error: &OwnershipError) -> Code {
     use OwnershipError::*;
     match error {
         Route(error) => route_code(error),
-        Api(_) | OwnerAway { .. } | OwnerLost(_) => Code::Unavailable,
+        Api(_) | OwnerAway { .. } | OwnerLost { .. } | StandbyAway { .. } => Code::Unavailable,
         Contended => Code::Aborted,
         Deleted | Missing(_) => Code::NotFound,
-        NoPersistentVolume | Pinned | Unreplaceable(_) | UsedBy(_) | Draining(_) => Code::FailedPrecondition,
-        NoRoom => Code::ResourceExhausted,
+        NoPersistentVolume | Pinned | Unreplaceable(_) | UsedBy(_) | Draining(_) | NotLost(_) | NoStandby => {
+            Code::FailedPrecondition
+        }
+        CannotMove(_) => Code::ResourceExhausted,
     }
 }

@@ -8,7 +8,7 @@ use super::{
     status::Refusal,
 };
 use crate::{
-    cluster::VolumeReport,
+    cluster::{Directory, VolumeReport},
     proto::berth::{self, admin_client::AdminClient},
     volume::{BackupId, IdType, Location, VolumeId, VolumeName},
 };
@@ -39,13 +39,19 @@ impl Catalogue for Local {
     }
 }
 
+fn with_standby(directory: &Directory, report: VolumeReport) -> berth::Volume {
+    berth::Volume { standby: directory.newest_standby(&report).map(Into::into), ..report.into() }
+}
+
 impl Catalogue for Routed {
     fn calls(&self) -> &Calls {
         &self.calls
     }
 
     async fn page(&self, page: Page, node: Option<Location>) -> Result<Listed, Refusal> {
-        Ok(page.cut(self.cluster.directory().list(&page.0, node.as_ref()).into_iter().map(Into::into).collect()))
+        let directory = self.cluster.directory();
+        Ok(page
+            .cut(directory.list(&page.0, node.as_ref()).into_iter().map(|it| with_standby(&directory, it)).collect()))
     }
 
     async fn resolve(&self, id_type: IdType, name: VolumeName) -> Result<VolumeId, Refusal> {
@@ -56,14 +62,17 @@ impl Catalogue for Routed {
         let link = self.cluster.route(id)?;
         let (mut admin, request) = (AdminClient::new(link.channel()), berth::GetVolumeRequest { volume: id.into() });
         let mut detail = match id.id_type() {
-            IdType::Volume | IdType::Trash => link.ask(admin.get_volume(request)).await?,
             IdType::Snapshot | IdType::Group => link.ask(admin.get_snapshot(request)).await?,
+            _ => link.ask(admin.get_volume(request)).await?,
         };
         if let Some(mut report) = detail.volume.take().and_then(|volume| VolumeReport::read(&link.node, volume)) {
             let directory = self.cluster.directory();
             directory.clashes(id).for_each(|clash| report.problems.add(clash));
-            let volume = detail.volume.insert(report.into());
-            if let Some(arriving) = directory.copies(id).iter().skip(1).find(|copy| !copy.is_whole()) {
+            let volume = detail.volume.insert(with_standby(&directory, report));
+            // A move's last round goes into the standby.
+            let is_offered = volume.custody.as_ref().is_some_and(|custody| custody.version.is_some());
+            let standbys = directory.standbys(id).iter().filter(|_| is_offered);
+            if let Some(arriving) = directory.copies(id).iter().skip(1).chain(standbys).find(|copy| !copy.is_whole()) {
                 (volume.destination, volume.copying) =
                     (arriving.holder.to_string(), arriving.progress().map(Into::into));
             }

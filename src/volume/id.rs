@@ -86,6 +86,11 @@ impl VolumeName {
         Self(format!("{}{suffix}", &self.0[..self.0.floor_char_boundary(LONGEST_NAME.saturating_sub(suffix.len()))]))
     }
 
+    /// That of a snapshot which Berth takes of `volume` for its own ends.
+    pub fn serving(purpose: &str, volume: VolumeId) -> Self {
+        Self(format!("{purpose}-{}", Digest::of(volume.to_string())))
+    }
+
     /// That of the member which this group has of `volume`.
     pub fn of_member(&self, volume: &Self) -> Self {
         let name = Self(format!("{}/{}", self.0, volume.0));
@@ -99,7 +104,7 @@ impl VolumeName {
     /// A snapshot may have a volume's name, and must not share its lock.
     pub fn digest_as(&self, id_type: IdType) -> Digest {
         match id_type {
-            IdType::Volume | IdType::Trash => Digest::of(&self.0),
+            IdType::Volume | IdType::Trash | IdType::Standby | IdType::Journal => Digest::of(&self.0),
             IdType::Snapshot => Digest::of(format!("snapshot\0{}", self.0)),
             IdType::Group => Digest::of(format!("group\0{}", self.0)),
         }
@@ -140,6 +145,10 @@ pub enum IdType {
     Trash,
     /// Snapshots of one moment. It has no record but theirs.
     Group,
+    /// A volume's copy on another node. Its id is the volume's but for the type, so they have one lock.
+    Standby,
+    /// The changes that a standby is about to get. The same holds for its id.
+    Journal,
 }
 
 impl fmt::Display for IdType {
@@ -149,12 +158,14 @@ impl fmt::Display for IdType {
             Self::Snapshot => "snapshot",
             Self::Trash => "deleted volume",
             Self::Group => "group snapshot",
+            Self::Standby => "standby",
+            Self::Journal => "journal",
         })
     }
 }
 
-/// `v-NODE-POOL-NAME-SERIAL` in hexadecimal, with `s-` for a snapshot, `g-` for a group and `t-` for trash.
-/// The serial is the pool's tag and 32 random bits.
+/// `v-NODE-POOL-NAME-SERIAL` in hexadecimal, with `s-` for a snapshot, `g-` for a group, `t-` for trash,
+/// `r-` for a standby and `j-` for its journal. The serial is the pool's tag and 32 random bits.
 ///
 /// The node's digest routes calls. The pool's tells "absent" from "on a disk that is missing".
 /// The name's keeps a name taken even while its record is unreadable. Ids sort by name first.
@@ -214,6 +225,11 @@ impl VolumeId {
         Self { id_type: IdType::Trash, serial: u64::from(tag.0) << 32 | u64::from(random), ..self }
     }
 
+    /// Between a volume, its standby and that one's journal.
+    pub fn as_type(self, id_type: IdType) -> Self {
+        Self { id_type, ..self }
+    }
+
     pub fn id_type(&self) -> IdType {
         self.id_type
     }
@@ -246,6 +262,8 @@ impl fmt::Display for VolumeId {
             IdType::Snapshot => 's',
             IdType::Trash => 't',
             IdType::Group => 'g',
+            IdType::Standby => 'r',
+            IdType::Journal => 'j',
         };
         write!(f, "{prefix}-{}-{:08x}-{}-{:016x}", self.node, self.pool, self.name, self.serial)
     }
@@ -260,6 +278,8 @@ impl FromStr for VolumeId {
             Some(("s", rest)) => (IdType::Snapshot, rest),
             Some(("t", rest)) => (IdType::Trash, rest),
             Some(("g", rest)) => (IdType::Group, rest),
+            Some(("r", rest)) => (IdType::Standby, rest),
+            Some(("j", rest)) => (IdType::Journal, rest),
             _ => return Err(NotAnId),
         };
         let mut parts = rest.splitn(4, '-');

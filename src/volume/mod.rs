@@ -16,6 +16,7 @@ mod quantity;
 mod record;
 mod settings;
 mod size;
+mod standby;
 mod state;
 mod text;
 mod topology;
@@ -31,13 +32,14 @@ pub use needs::{KernelVersion, Needs, SectorSize, Unmet};
 pub use ownership::{Cause, Failover, Generation, Owner, Tombstone, Trash, show_duration};
 pub use parameters::{
     CLUSTER_KEY, Map, ParameterError, Parameters, PoolName, SnapshotParameters, claim_of, filesystem_of,
-    is_from_sidecar, placement_of, prefixed_filesystem_of,
+    is_from_sidecar, placement_of, prefixed_filesystem_of, standby_every,
 };
 pub use problem::{Problem, Reason};
 pub use quantity::{parse_count, parse_duration, parse_quantity};
 pub use record::{Birth, Membership, Moment, Shape, Volume};
 pub use settings::{Change, Limit, LimitKind, Limits, Provisioning, Settings};
 pub use size::{Bytes, DEFAULT_SIZE, SizeError, SizeRange};
+pub use standby::{Base, Content, Point, SHORTEST_STANDBY_INTERVAL, Standby};
 pub use state::{Disposal, Misfit, Progress, State, Status, Version};
 pub use text::{Quoted, did_you_mean};
 pub use topology::{Location, NodeId, Requirement, Segment, TOPOLOGY_KEY, is_label_value};

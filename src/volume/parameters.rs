@@ -11,9 +11,9 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AccessType, Change, Failover, Filesystem, Limit, LimitKind, MkfsOptions, Provisioning, Quoted, Settings, StoreName,
-    UnknownFilesystem, did_you_mean, parse_count, parse_duration, parse_quantity, settings::LimitChange,
-    topology::is_label_value,
+    AccessType, Change, Failover, Filesystem, Limit, LimitKind, MkfsOptions, Provisioning, Quoted,
+    SHORTEST_STANDBY_INTERVAL, Settings, StoreName, UnknownFilesystem, did_you_mean, parse_count, parse_duration,
+    parse_quantity, settings::LimitChange, show_duration, topology::is_label_value,
 };
 
 pub type Map = BTreeMap<String, String>;
@@ -23,7 +23,8 @@ const METADATA_PREFIX: &str = "csi.storage.k8s.io/";
 pub const CLUSTER_KEY: &str = "csi.storage.k8s.io/berth/cluster";
 const LONGEST_KEEP: Duration = Duration::from_secs(100 * 366 * 86_400);
 const IMMUTABLE_KEYS: [&str; 3] = ["pool", "failover", "mkfsOptions"];
-const MUTABLE_KEYS: [&str; 11] = [
+pub(super) const STANDBY_KEY: &str = "standbyEvery";
+const MUTABLE_KEYS: [&str; 12] = [
     "provisioning",
     "iops",
     "readIops",
@@ -35,6 +36,7 @@ const MUTABLE_KEYS: [&str; 11] = [
     "backupStore",
     "backupEvery",
     "backupKeep",
+    STANDBY_KEY,
 ];
 /// Each backup reads the records of all its volume's others.
 const MOST_KEPT: u32 = 1000;
@@ -135,6 +137,11 @@ pub fn placement_of(parameters: &Map) -> Result<(PoolName, Provisioning), Parame
     Ok((pool.unwrap_or_default(), provisioning.unwrap_or_default()))
 }
 
+/// The `standbyEvery` among a volume's effective parameters. `None` if it asks for no standby.
+pub fn standby_every(parameters: &Map) -> Option<Duration> {
+    parse_duration(parameters.get(STANDBY_KEY)?).ok().filter(|every| !every.is_zero())
+}
+
 /// The filesystem named by the older, unprefixed StorageClass key.
 pub fn filesystem_of(parameters: &Map) -> Result<Option<Filesystem>, UnknownFilesystem> {
     let named = entries(parameters).find(|(key, value)| is_filesystem_key(key) && !value.is_empty());
@@ -209,6 +216,7 @@ fn parse_change(mut entries: Vec<(&str, &str)>, known: &[&str]) -> Result<Change
             "backupStore" => change.backups.store = Some(Some(StoreName::parse(key, value)?)),
             "backupEvery" => change.backups.every_seconds = Some(parse_seconds(key, value)?),
             "backupKeep" => change.backups.keep = Some(parse_backup_keep(value)?),
+            STANDBY_KEY => change.standby_seconds = Some(parse_standby_every(value)?),
             _ if MUTABLE_KEYS.contains(&key) => {
                 for kind in LimitKind::ALL.into_iter().filter(|kind| key == kind.key() || key == kind.general_key()) {
                     let limit = parse_limit(kind, key, value)?;
@@ -279,6 +287,15 @@ fn parse_seconds(key: &str, value: &str) -> Result<u64, ParameterError> {
         Err(error) => error.to_string(),
     };
     Err(ParameterError::new(key, value, why, "0, or a duration such as 24h or 7d"))
+}
+
+fn parse_standby_every(value: &str) -> Result<u64, ParameterError> {
+    let seconds = parse_seconds(STANDBY_KEY, value)?;
+    if seconds == 0 || seconds >= SHORTEST_STANDBY_INTERVAL.as_secs() {
+        return Ok(seconds);
+    }
+    let accepted = format!("0, or a duration from {}", show_duration(SHORTEST_STANDBY_INTERVAL));
+    Err(ParameterError::new(STANDBY_KEY, value, "each round takes a snapshot, and that is too often", accepted))
 }
 
 fn parse_backup_keep(value: &str) -> Result<NonZeroU32, ParameterError> {

@@ -17,6 +17,7 @@ pub enum Reason {
     LimitsNotInForce,
     NameClash,
     Conflict,
+    StandbyBehind,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -64,6 +64,9 @@ pub struct Volume {
     /// On a temporary snapshot that a backup is made from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub backup: Option<Box<BackupNote>>,
+    /// While a volume that asks for a standby changes hands: the time that this copy's data is as of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub point_unix_nanos: Option<u64>,
 }
 
 /// The group that a snapshot was taken in.
@@ -130,6 +133,7 @@ impl Volume {
             restored_from: request.backup_id().map(Box::new),
             last_backup: None,
             backup: None,
+            point_unix_nanos: None,
         }
     }
 
@@ -155,6 +159,12 @@ impl Volume {
 
     /// The record as it counts under the name that it is stored by. `None` if it is another's.
     pub fn stored_as(self, key: VolumeId) -> Option<Self> {
+        if let Some(standby) = self.state().standby() {
+            return match self.id.as_type(IdType::Standby) == key {
+                true => Some(Self { id: key, created_unix_nanos: standby.volume_created_unix_nanos, ..self }),
+                false => self.with_status(self.status.out_of_standby()).stored_as(key),
+            };
+        }
         match self.state().trash() {
             Some(Trash { key: its, before_undelete: Some(kept), .. }) if *its == key => {
                 Self::clone(kept).stored_as(key)
@@ -162,6 +172,12 @@ impl Volume {
             Some(trash) if trash.key == key => Some(Self { id: key, ..self }),
             _ => (self.id == key).then(|| self.with_status(self.status.out_of_trash())),
         }
+    }
+
+    /// A younger volume, so that no copy of the lost one is ever taken for its past.
+    pub fn promoted(&self, status: Status, point_unix_nanos: u64, now_unix_nanos: u64) -> Self {
+        let (created_unix_nanos, point_unix_nanos) = (now_unix_nanos, Some(point_unix_nanos));
+        Self { created_unix_nanos, point_unix_nanos, last_backup: None, ..self.with_status(status) }
     }
 
     /// An expansion that crashed before its record was written is completed, never cut back.
@@ -198,6 +214,11 @@ impl Volume {
 
     pub fn is_snapshot(&self) -> bool {
         self.id.id_type() == IdType::Snapshot
+    }
+
+    /// The volume whose data it has: itself, or a snapshot's source.
+    pub fn origin(&self) -> Option<VolumeId> {
+        if self.is_snapshot() { self.source } else { Some(self.id) }
     }
 
     /// The id of the volume, snapshot or backup that it was made from.

@@ -1,10 +1,10 @@
-//! The mutable side of a volume: provisioning, I/O limits, the time in the trash and the backup schedule.
+//! The mutable side of a volume: provisioning, I/O limits, the time in the trash, backups and the standby.
 
 use std::{fmt, num::NonZeroU64, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Bytes, Schedule, backup::ScheduleChange, show_duration};
+use super::{Bytes, Schedule, backup::ScheduleChange, parameters::STANDBY_KEY, show_duration};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -101,6 +101,13 @@ pub struct Settings {
     pub keep_deleted_seconds: u64,
     #[serde(default, skip_serializing_if = "Schedule::is_unset")]
     pub backups: Schedule,
+    /// 0 is no standby.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub standby_seconds: u64,
+}
+
+fn is_zero(number: &u64) -> bool {
+    *number == 0
 }
 
 impl Settings {
@@ -108,7 +115,14 @@ impl Settings {
     pub fn entries(&self) -> impl Iterator<Item = (&'static str, String)> + use<> {
         let limits = LimitKind::ALL.map(|kind| (kind.key(), kind.show(self.limits.get(kind))));
         let kept = ("keepDeletedFor", show_duration(self.keep_deleted_for()));
-        [("provisioning", self.provisioning.to_string()), kept].into_iter().chain(limits).chain(self.backups.entries())
+        // Empty while there is none, since an earlier release refuses the key.
+        let standby = (self.standby_seconds > 0).then(|| show_duration(self.standby_every())).unwrap_or_default();
+        let always = [("provisioning", self.provisioning.to_string()), kept].into_iter().chain(limits);
+        always.chain(self.backups.entries()).chain([(STANDBY_KEY, standby)])
+    }
+
+    pub fn standby_every(&self) -> Duration {
+        Duration::from_secs(self.standby_seconds)
     }
 
     pub fn keep_deleted_for(&self) -> Duration {
@@ -130,6 +144,7 @@ pub struct LimitChange {
 pub struct Change {
     pub provisioning: Option<Provisioning>,
     pub keep_deleted_seconds: Option<u64>,
+    pub standby_seconds: Option<u64>,
     /// At most one for each kind.
     pub limits: Vec<LimitChange>,
     pub backups: ScheduleChange,
@@ -145,6 +160,7 @@ impl Change {
     pub(super) fn then(mut self, later: Self) -> Self {
         self.provisioning = later.provisioning.or(self.provisioning);
         self.keep_deleted_seconds = later.keep_deleted_seconds.or(self.keep_deleted_seconds);
+        self.standby_seconds = later.standby_seconds.or(self.standby_seconds);
         self.backups = self.backups.then(later.backups);
         later.limits.into_iter().for_each(|change| self.set_limit(change));
         self
@@ -154,6 +170,7 @@ impl Change {
         let mut settings = Settings { backups: self.backups.applied_to(&settings.backups), ..*settings };
         settings.provisioning = self.provisioning.unwrap_or(settings.provisioning);
         settings.keep_deleted_seconds = self.keep_deleted_seconds.unwrap_or(settings.keep_deleted_seconds);
+        settings.standby_seconds = self.standby_seconds.unwrap_or(settings.standby_seconds);
         for change in &self.limits {
             *settings.limits.slot(change.kind) = change.limit;
         }

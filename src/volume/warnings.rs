@@ -68,6 +68,7 @@ impl Volume {
         let others = [
             of_keep("keepDeletedFor", self.settings.keep_deleted_for()),
             of_wait("backupEvery", Duration::from_secs(self.settings.backups.every_seconds)),
+            of_wait("standbyEvery", self.settings.standby_every()),
             self.requested_size.and_then(|size| of_size("the size asked for", size)),
         ];
         LimitKind::ALL.map(of_limit).into_iter().chain(others).flatten().collect()

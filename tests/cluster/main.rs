@@ -30,8 +30,18 @@ impl Cluster {
         Self::with_nodes(&["a", "b", "c"].into_iter().zip(sizes.iter().copied()).collect::<Vec<_>>())
     }
 
-    fn with_nodes(nodes: &[(&str, &str)]) -> Self {
+    /// The same, with reflinks.
+    fn on_xfs(sizes: &[&str]) -> Self {
         let sandbox = Arc::new(Sandbox::new());
+        (0..sizes.len()).for_each(|index| drop(sandbox.disk(&format!("pool{index}"), "xfs", GI)));
+        Self::within(sandbox, &["a", "b", "c"].into_iter().zip(sizes.iter().copied()).collect::<Vec<_>>())
+    }
+
+    fn with_nodes(nodes: &[(&str, &str)]) -> Self {
+        Self::within(Arc::new(Sandbox::new()), nodes)
+    }
+
+    fn within(sandbox: Arc<Sandbox>, nodes: &[(&str, &str)]) -> Self {
         run(BERTH, &["certs", text(&sandbox.path("tls"))]);
         let addresses: Vec<_> = nodes.iter().map(|_| new_address()).collect();
         let nodes = nodes.iter().zip(&addresses).enumerate().map(|(index, ((id, size), address))| {

@@ -21,7 +21,7 @@ use tower::ServiceExt;
 
 use crate::{
     Cluster, block, controller,
-    security::{credentials, dial, dial_node},
+    security::{dial, dial_node},
     support::*,
 };
 
@@ -58,7 +58,7 @@ pub fn relay(cluster: &Cluster, node: usize) -> impl Fn(http::Request<Body>) -> 
         ["tls/controller", "tls/node", "tls/sweeper"].map(|dir| dial_node(cluster, node, Some(dir)));
     move |request| {
         let upstream = match request.uri().path() {
-            "/berth.v1.Transfer/Read" => as_node.clone(),
+            "/berth.v1.Transfer/Read" | "/berth.v1.Transfer/ReadDifferences" => as_node.clone(),
             "/berth.v1.Sweeper/Reclaim" => as_sweeper.clone(),
             _ => as_controller.clone(),
         };

@@ -1,18 +1,13 @@
 //! Only the controller's identity may call a node.
 
-use std::{fs, net::TcpStream, path::Path};
+use std::{fs, net::TcpStream};
 
 use tonic::{
     Code::*,
-    transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity},
+    transport::{Channel, Endpoint},
 };
 
 use crate::{Cluster, block, controller, support::*};
-
-pub fn credentials(dir: &Path) -> (Certificate, Identity) {
-    let [ca, certificate, key] = ["ca.crt", "tls.crt", "tls.key"].map(|name| fs::read(dir.join(name)).unwrap());
-    (Certificate::from_pem(ca), Identity::from_pem(certificate, key))
-}
 
 /// A channel to the first node that trusts it, and shows the certificate in `identity`.
 pub fn dial(cluster: &Cluster, identity: Option<&str>) -> Channel {
@@ -20,17 +15,8 @@ pub fn dial(cluster: &Cluster, identity: Option<&str>) -> Channel {
 }
 
 pub fn dial_node(cluster: &Cluster, node: usize, identity: Option<&str>) -> Channel {
-    let (ca, _) = credentials(&cluster.controller.path("tls/node"));
-    let mut tls = ClientTlsConfig::new().ca_certificate(ca).domain_name("node.berth.csi.local");
-    if let Some(dir) = identity {
-        tls = tls.identity(credentials(&cluster.controller.path(dir)).1);
-    }
-    let _inside = RUNTIME.enter();
-    Endpoint::from_shared(format!("https://{}", cluster.addresses[node]))
-        .unwrap()
-        .tls_config(tls)
-        .unwrap()
-        .connect_lazy()
+    let identity = identity.map(|dir| cluster.controller.path(dir));
+    dial_agent(&cluster.addresses[node], &cluster.controller.path("tls"), identity.as_deref())
 }
 
 #[test]

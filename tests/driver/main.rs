@@ -32,6 +32,7 @@ mod pools;
 mod process;
 mod sharing;
 mod snapshots;
+mod standbys;
 mod thin_snapshots;
 mod trash;
 mod typed_values;

@@ -40,7 +40,7 @@ E
   until_prints true field "volumesnapshot/$1" '{.status.readyToUse}'
 }
 has_commits() { (($(acknowledged db | wc -l) >= $1)) && echo yes; }
-backups() { client snapshot list --store offsite | jq -c "map(select(.ready) | $1)"; }
+backups() { client snapshot list --store offsite | jq -c "map(select(.ready) | $1) | sort"; }
 has_event() { [ -n "$(app get events --field-selector "reason=$1,involvedObject.name=db" -o name)" ] && echo yes; }
 
 a_busy_database_is_backed_up() {

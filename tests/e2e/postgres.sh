@@ -20,7 +20,7 @@ if [ ! -e /data/pg ]; then
 fi
 chmod 700 /data/pg
 exec $postgres_bin/postgres -D /data/pg -c listen_addresses='*' -c unix_socket_directories= -c jit=off \
-  -c shared_buffers=16MB -c min_wal_size=16MB -c max_wal_size=32MB -c dynamic_shared_memory_type=sysv
+  -c shared_buffers=16MB -c min_wal_size=16MB -c max_wal_size=32MB -c dynamic_shared_memory_type=sysv "\$@"
 E
   image postgres "$root" '"Entrypoint":["sh","-e","/start"],"StopSignal":"SIGINT"'
   load postgres
@@ -50,12 +50,13 @@ as_client() {
 query() { as_client "$1" psql -AtX -v ON_ERROR_STOP=1 -c "$2"; }
 await_database() { until_prints 1 query "$1" 'select 1'; }
 
+# set_up_bank DATABASE [PGBENCH_FLAG...]
 set_up_bank() {
-  as_client "$1" pgbench --initialize --quiet 2>/dev/null
+  as_client "$1" pgbench --initialize --quiet "${@:2}" 2>/dev/null
   query "$1" 'create extension amcheck; create table receipts(run int, client int, number int, primary key(run, client, number))' >/dev/null
 }
 
-# run_bank DATABASE SECONDS: pgbench's usual transaction, with a receipt. The log lists the commits that were acknowledged.
+# run_bank DATABASE SECONDS [PGBENCH_FLAG...]: pgbench's usual transaction, with a receipt. The log lists the commits that were acknowledged.
 run_bank() {
   local run
   run=$(find "$STATE" -maxdepth 1 -name 'bank.*' | wc -l)
@@ -63,11 +64,12 @@ run_bank() {
   "$postgres_bin/pgbench" --show-script=tpcb-like 2>&1 |
     sed 's/^END;/\\set number :number + 1\ninsert into receipts values (:run, :client_id, :number);\nEND;/' >"$STATE/bank.$run/script"
   as_client "$1" pgbench --no-vacuum --client 4 --time "$2" --define number=0 --define "run=$run" \
-    --file "$STATE/bank.$run/script" --log --log-prefix "$STATE/bank.$run/$1"
+    --file "$STATE/bank.$run/script" --log --log-prefix "$STATE/bank.$run/$1" "${@:3}"
 }
 
+# acknowledged DATABASE [BEFORE_UNIX_SECONDS]
 acknowledged() {
-  find "$STATE"/bank.* -name "$1.*" -exec awk '{ split(FILENAME, part, "/bank[.]"); print part[2] + 0 "|" $1 "|" $2 }' {} + | sort
+  find "$STATE"/bank.* -name "$1.*" -exec awk -v before="${2:-1e18}" '$5 + $6 / 1e6 < before + 0 { split(FILENAME, part, "/bank[.]"); print part[2] + 0 "|" $1 "|" $2 }' {} + | sort
 }
 
 # check_bank DATABASE [RECEIPTS]: it is sound, and has all of those receipts, by default its own.

@@ -12,6 +12,7 @@ mod failed_pools;
 mod faults;
 mod groups;
 mod linear;
+mod moves;
 mod old_kernel;
 mod reboot;
 mod thin;

@@ -1,6 +1,7 @@
 #!/bin/bash
 # Runs what needs device-mapper, cgroup v2 or NVMe in two emulated machines, side by side.
 # Usage: run.sh BERTH CSI_SANITY DRIVER_TESTS GUEST_TESTS
+# With SHORT=1 it leaves out what long-tests.txt lists.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
@@ -11,7 +12,7 @@ machine() {
   export DISK_DIR
   for stage in $1; do
     REVERSE=$([ "$stage" != rebooted ] || echo 1) KERNEL_RELEASE=$([ "$stage" != old-kernel ] || echo bullseye) tests/guest/boot.sh \
-      "$(printf '%q ' env ${BERTH_SOAK:+BERTH_SOAK=1} "BERTH_SEED=${BERTH_SEED:-1}" "$PWD/tests/guest/run.sh" --inside "$stage" "${@:2}")" 2>&1 |
+      "$(printf '%q ' env ${BERTH_SOAK:+BERTH_SOAK=1} ${SHORT:+SHORT=1} "BERTH_SEED=${BERTH_SEED:-1}" "$PWD/tests/guest/run.sh" --inside "$stage" "${@:2}")" 2>&1 |
       sed -u "s/^/$stage: /"
   done
 }

@@ -238,17 +238,19 @@ impl ApiServer {
 
     /// Registers a webhook called `berth`, which the controller must serve at `address`.
     pub fn add_webhook(&self, address: &str) {
-        let webhook = json!({
-            "name": "pods.berth.csi.local",
-            "clientConfig": {"url": format!("https://{address}/pods")},
-            "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}],
-            "admissionReviewVersions": ["v1"],
-            "sideEffects": "None",
-            "failurePolicy": "Ignore",
-        });
+        let webhook = |(name, resource): (&str, &str)| {
+            json!({
+                "name": format!("{name}.berth.csi.local"),
+                "clientConfig": {"url": format!("https://{address}/{name}")},
+                "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": [resource]}],
+                "admissionReviewVersions": ["v1"],
+                "sideEffects": "None",
+                "failurePolicy": "Ignore",
+            })
+        };
         self.create(
             "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations",
-            json!({"metadata": {"name": "berth"}, "webhooks": [webhook]}),
+            json!({"metadata": {"name": "berth"}, "webhooks": ([("pods", "pods"), ("evictions", "pods/eviction")].map(webhook))}),
         );
     }
 }

@@ -2,10 +2,12 @@
 #![allow(dead_code, unused_imports, reason = "each user needs a part of it")]
 
 mod admin;
+mod agents;
 mod api_server;
 mod client;
 mod copies;
 mod data;
+mod postgres;
 mod s3;
 mod sandbox;
 mod server;
@@ -18,10 +20,12 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use agents::*;
 pub use api_server::*;
 pub use client::*;
 pub use copies::*;
 pub use data::*;
+pub use postgres::*;
 pub use s3::*;
 pub use sandbox::*;
 pub use server::*;

@@ -224,7 +224,7 @@ impl Server {
         if self.is_on_lvm() {
             return self
                 .sandbox
-                .lvm("lvs --noheadings -o lv_name -S lv_name=~^[vst]-||lv_name=~^berth_still")
+                .lvm("lvs --noheadings -o lv_name -S lv_name=~^[vstrj]-||lv_name=~^berth_still")
                 .lines()
                 .count();
         }

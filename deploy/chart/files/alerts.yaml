@@ -63,6 +63,20 @@ groups:
         expr: sum(increase(berth_volume_arrivals_total{outcome="replaced"}[1h])) > 0
         labels: {severity: warning}
         annotations: {summary: 'A volume has lost its node and is now empty.'}
+      - alert: BerthStandbyPromoted
+        expr: sum(increase(berth_volume_arrivals_total{outcome="promoted"}[1h])) > 0
+        labels: {severity: warning}
+        annotations: {summary: 'A volume has lost its node and its last writes. Its claim has an event with the time.'}
+      - alert: BerthStandbyBehind
+        expr: min by (id, claim_namespace, claim) (berth_standby_behind) * on (id) group_left (node) topk by (id) (1, berth_standby_age_seconds) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: 'The standby of {{ $labels.claim_namespace }}/{{ $labels.claim }} on {{ $labels.node }} is {{ $value | humanizeDuration }} behind.'}
+      - alert: BerthStandbyMissing
+        expr: min by (id, claim_namespace, claim) ((berth_standby_behind unless on (id) berth_standby_age_seconds) or 0 * berth_standby_behind) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: '{{ $labels.claim_namespace }}/{{ $labels.claim }} asks for a standby, and has none.'}
       - alert: BerthVolumeConflict
         expr: max(berth_volume_conflicts) > 0
         for: 5m

@@ -72,6 +72,7 @@ spec:
             - --lost-after={{ .Values.failover.lostAfter }}
             {{- if .Values.failover.webhook }}
             - --webhook={{ .Release.Name }}-pods
+            - --longest-eviction-hold={{ .Values.failover.longestEvictionHold | default "10m" }}
             - --webhook-listen=$(POD_IP):9443
             {{- end }}
             {{- if .Values.failover.drainGuard }}

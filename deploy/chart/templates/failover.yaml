@@ -30,6 +30,16 @@ webhooks:
     timeoutSeconds: 5
     sideEffects: None
     admissionReviewVersions: [v1]
+  - name: evictions.berth.csi.local
+    clientConfig:
+      service: {name: {{ .Release.Name }}-controller, namespace: {{ .Release.Namespace | quote }}, path: /evictions}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods/eviction]}
+    # While Berth is down, no eviction waits for it.
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    sideEffects: None
+    admissionReviewVersions: [v1]
 {{- end }}
 {{- if .Values.failover.drainGuard }}
 ---

@@ -4,6 +4,7 @@ mod backups;
 mod bench;
 mod nodes;
 mod snapshots;
+mod standbys;
 mod volumes;
 
 use std::io::{self, Write};

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
 
-use super::{Report, backups, present, row, size, snapshots::snapshot_json, status};
+use super::{Report, backups, present, row, size, snapshots::snapshot_json, standbys, status};
 use crate::{cli::Outcome, proto::berth};
 
 pub(super) fn volume_status(volume: &berth::Volume) -> String {
@@ -51,6 +51,7 @@ fn volume_json(volume: &berth::Volume) -> Value {
     json["claim"] = present(&volume.claim).into();
     json["generation"] = volume.custody.as_ref().map(|custody| custody.generation).into();
     json["backups"] = backups::status_json(volume);
+    json["standby"] = volume.standby.as_ref().map(standbys::standby_json).into();
     json["destination"] = present(&volume.destination).into();
     json
 }
@@ -69,6 +70,9 @@ pub(super) fn basic_rows(detail: &berth::VolumeDetail, volume: &berth::Volume) -
     rows.extend(present(&volume.source).map(|source| row(["source", source])));
     rows.extend(volume.custody.as_ref().map(|custody| row(["generation", &custody.generation.to_string()])));
     rows.extend(present(&volume.claim).map(|claim| row(["claim", claim])));
+    rows.extend(
+        volume.standby.as_ref().map(|it| row(["standby", &format!("on {}, {}", it.node, standbys::content(it))])),
+    );
     rows.extend(backups::status_rows(volume));
     rows
 }

@@ -30,9 +30,12 @@ impl fmt::Display for Conflict {
     }
 }
 
-/// Trash keeps the ownership that it had, and goes nowhere.
+/// Trash keeps the ownership that it had, and goes nowhere. Several nodes can have a standby.
 fn stays(copy: &VolumeReport) -> bool {
-    copy.is_pinned() || copy.id.id_type() != IdType::Volume
+    match copy.id.id_type() {
+        IdType::Volume => copy.is_pinned(),
+        other => other != IdType::Standby,
+    }
 }
 
 fn is_at_home(copy: &VolumeReport) -> bool {

@@ -2,6 +2,7 @@
 
 mod backups;
 mod conflicts;
+mod standbys;
 
 use std::{
     cmp::Reverse,
@@ -33,6 +34,8 @@ pub struct Directory {
     by_digest: HashMap<Digest, Location>,
     /// Who has a pool that was once served under another node's name.
     former_names: HashMap<Digest, Location>,
+    /// For each volume that asks for a standby, what is wrong with that.
+    pub(super) standby_troubles: BTreeMap<VolumeId, Option<String>>,
 }
 
 #[derive(Default)]
@@ -44,6 +47,7 @@ pub struct NodeState {
     address: Option<Address>,
     pools: Vec<PoolReport>,
     pub stores: Vec<StoreName>,
+    makes_rounds: bool,
     reported: HashSet<VolumeId>,
     /// No longer reported, but not known to be deleted: their pool is unavailable.
     unconfirmed: HashSet<VolumeId>,
@@ -115,7 +119,7 @@ impl Directory {
     pub(super) fn apply(&mut self, node: &Location, update: Update) {
         self.former_names.extend(update.homes.iter().map(|home| (home.digest(), node.clone())));
         let Some(state) = self.nodes.get_mut(node) else { return };
-        (state.pools, state.stores) = (update.pools, update.stores);
+        (state.pools, state.stores, state.makes_rounds) = (update.pools, update.stores, update.makes_rounds);
         let mut arrivals = Vec::new();
         for volume in update.changed {
             arrivals.extend(self.copies(volume.id).is_empty().then_some(volume.id));
@@ -223,8 +227,9 @@ impl Directory {
 
     /// The volumes with this name, or with its digest and an unreadable record, newest first.
     fn namesakes(&self, id_type: IdType, digest: Digest, name: Option<&VolumeName>) -> Vec<&VolumeReport> {
-        let all =
-            self.all(VolumeId::range_of(id_type, digest)).filter(|it| !it.is_condemned && id_type != IdType::Trash);
+        let all = self
+            .all(VolumeId::range_of(id_type, digest))
+            .filter(|it| !it.is_condemned && !matches!(id_type, IdType::Trash | IdType::Standby));
         let mut found: Vec<_> = all.filter(|it| it.name.is_none() || it.name.as_ref() == name).collect();
         found.sort_by_key(|it| Reverse((it.name.is_none(), it.created_unix_nanos)));
         found
@@ -270,7 +275,9 @@ impl Directory {
     /// The problems that no single node can see.
     pub fn clashes(&self, id: VolumeId) -> impl Iterator<Item = Problem> + use<> {
         let clash = self.clash(id).map(|clash| Reason::NameClash.because(clash));
-        clash.into_iter().chain(self.conflict(id).map(|conflict| Reason::Conflict.because(conflict)))
+        let conflict = self.conflict(id).map(|conflict| Reason::Conflict.because(conflict));
+        let standby = self.standby_troubles.get(&id).and_then(Option::as_ref);
+        [clash, conflict, standby.map(|trouble| Reason::StandbyBehind.because(trouble))].into_iter().flatten()
     }
 
     /// The copies on `node`, or else those that count. Those out of reach are listed as such.
@@ -297,6 +304,7 @@ mod tests {
     fn update(node: &Location, changed: Vec<VolumeReport>) -> Update {
         Update {
             stores: Vec::new(),
+            makes_rounds: true,
             node: node.clone(),
             homes: Vec::new(),
             revision: 0,

@@ -5,16 +5,17 @@ use std::sync::Arc;
 use super::{PoolFigures, WireReason};
 use crate::{
     cluster::reports::{
-        BackupStatus, CopyState, Deleted, Group, PoolReport, Problems, Progress, SnapshotCost, VolumeReport,
+        BackupStatus, CopyState, Deleted, Following, Group, PoolReport, Problems, Progress, SnapshotCost, VolumeReport,
     },
     proto::{berth, csi::VolumeHealthErrorType},
-    volume::{Bytes, Generation, KernelVersion, Location, Needs, Owner, Reason, SectorSize, Version, VolumeId},
+    volume::{Bytes, Generation, IdType, KernelVersion, Location, Needs, Owner, Reason, SectorSize, Version, VolumeId},
 };
 
 impl VolumeReport {
-    /// `None` for a type of id that this release lacks.
+    /// `None` for a type of id that this release lacks, and for a journal, which is its node's own affair.
     pub fn read(holder: &Location, volume: berth::Volume) -> Option<Self> {
-        Some(volume_report(volume.id.parse().ok()?, holder, volume))
+        let id = volume.id.parse().ok().filter(|id: &VolumeId| id.id_type() != IdType::Journal)?;
+        Some(volume_report(id, holder, volume))
     }
 
     #[cfg(test)]
@@ -25,7 +26,8 @@ impl VolumeReport {
 
 pub(super) fn volume_report(id: VolumeId, holder: &Location, volume: berth::Volume) -> VolumeReport {
     let is_pinned = volume.custody.is_none();
-    let berth::Custody { generation, arriving, leaving, version, context } = volume.custody.unwrap_or_default();
+    let berth::Custody { generation, arriving, leaving, version, context, point_unix_nanos, round_millis } =
+        volume.custody.unwrap_or_default();
     let progress = volume.copying.map(|it| Progress { done: Bytes(it.done_bytes), total: Bytes(it.total_bytes) });
     let deleted = volume.deleted.map(|it| Deleted {
         was: it.was.parse().ok(),
@@ -44,6 +46,9 @@ pub(super) fn volume_report(id: VolumeId, holder: &Location, volume: berth::Volu
         size: Bytes(volume.size_bytes),
         name: volume.name.parse().ok(),
         state: match (progress, arriving) {
+            _ if id.id_type() == IdType::Standby => CopyState::Standby(
+                Following { owner: leaving.unwrap_or_default().into(), progress, round_millis }.into(),
+            ),
             (Some(progress), true) => CopyState::Arriving(progress),
             (Some(progress), false) => CopyState::Copying(progress),
             (None, true) => CopyState::Arrived,
@@ -51,6 +56,7 @@ pub(super) fn volume_report(id: VolumeId, holder: &Location, volume: berth::Volu
         },
         generation: Generation(generation),
         version: version.map(Version),
+        point_unix_nanos,
         context: (!is_pinned).then(|| context.into()),
         parameters: volume.parameters.into(),
         kind: volume.kind,
@@ -108,7 +114,9 @@ impl From<VolumeReport> for berth::Volume {
         let custody = report.context.as_deref().map(|context| berth::Custody {
             generation: report.generation.0,
             arriving: report.is_incoming(),
-            leaving: report.sealed_for().map(Into::into),
+            leaving: report.sealed_for().or(report.followed()).map(Into::into),
+            point_unix_nanos: report.point_unix_nanos,
+            round_millis: report.following().map_or(0, |it| it.round_millis),
             version: report.version.map(|version| version.0),
             context: context.clone(),
         });
@@ -119,6 +127,7 @@ impl From<VolumeReport> for berth::Volume {
         Self {
             id: report.id.into(),
             stored: None,
+            standby: None,
             backups: report.backups.map(|it| (*it).into()).filter(|it| *it != berth::BackupStatus::default()),
             name: report.name.map(|name| name.as_str().into()).unwrap_or_default(),
             node: report.recorded_node.to_string(),
@@ -153,6 +162,13 @@ impl From<VolumeReport> for berth::Volume {
             pause_micros: report.cost.as_ref().and_then(|cost| cost.pause_micros),
             booked_bytes: report.cost.and_then(|cost| cost.booked).map(|size| size.0),
         }
+    }
+}
+
+impl From<&VolumeReport> for berth::Standby {
+    fn from(standby: &VolumeReport) -> Self {
+        let (point_unix_nanos, copying) = (standby.point_unix_nanos, standby.progress().map(Into::into));
+        Self { node: standby.holder.to_string(), point_unix_nanos, copying }
     }
 }
 
@@ -209,7 +225,7 @@ impl From<Reason> for berth::Ailment {
             DataTruncated => VolumeHealthErrorType::DataLoss,
             NodeUnreachable | PoolUnavailable | RecordDamaged | DataUnreachable | CopyStopped | Sealed
             | FilesystemDamaged => VolumeHealthErrorType::Inaccessible,
-            FilesystemFault | SpaceNotReserved | PoolFull | LimitsNotInForce | NameClash | Conflict => {
+            FilesystemFault | SpaceNotReserved | PoolFull | LimitsNotInForce | NameClash | Conflict | StandbyBehind => {
                 VolumeHealthErrorType::Degraded
             }
         };

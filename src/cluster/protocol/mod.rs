@@ -1,6 +1,7 @@
 //! The peer protocol as typed reports and calls. Nothing else below `rpc/` knows protobuf or gRPC's codes.
 
 mod conversions;
+mod rounds;
 
 use std::time::Duration;
 
@@ -124,6 +125,7 @@ impl Updates {
                 return Ok(Update {
                     homes: message.homes.iter().map(|home| Location::of(home)).collect(),
                     revision: message.revision,
+                    makes_rounds: message.makes_rounds,
                     stores: message.stores.iter().filter_map(|name| StoreName::parse("store", name).ok()).collect(),
                     pools: message.pools.into_iter().filter_map(|pool| pool_report(&node, pool)).collect(),
                     changed: changed.into_iter().filter_map(|volume| VolumeReport::read(&node, volume)).collect(),
@@ -227,9 +229,12 @@ impl Link {
     }
 
     pub async fn release(&self, id: VolumeId, owner: &Owner) -> Result<Handover, RouteError> {
-        let mut handover = self.ask(self.handovers().release(order(id, owner))).await?;
+        self.ask(self.handovers().release(order(id, owner))).await.map(|handover| self.addressed(handover))
+    }
+
+    fn addressed(&self, mut handover: berth::Handover) -> Handover {
         handover.ticket.get_or_insert_default().address = self.address.to_string();
-        Ok(Handover(handover))
+        Handover(handover)
     }
 
     pub async fn adopt(&self, handover: Handover) -> Result<(), RouteError> {

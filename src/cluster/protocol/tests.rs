@@ -68,8 +68,10 @@ fn a_list_shows_what_the_node_has_reported() {
         (Some(arriving), None),
         (Some(sealed), None),
     ];
+    let following = berth::Custody { point_unix_nanos: Some(11), round_millis: 12, ..states[5].0.clone().unwrap() };
+    let standby = berth::Volume { id: id('r'), custody: Some(following), copying, ..full.clone() };
     let volumes = states.map(|(custody, copying)| berth::Volume { custody, copying, ..full.clone() });
-    for volume in volumes.into_iter().chain([damaged(), berth::Volume { source: backup('4'), ..damaged() }]) {
+    for volume in volumes.into_iter().chain([standby, damaged(), berth::Volume { source: backup('4'), ..damaged() }]) {
         assert_eq!(berth::Volume::from(report(&volume)), volume);
     }
 }

@@ -3,7 +3,10 @@
 //! This only saves moves. Ownership is enforced at stage, so a pod that gets past does no harm.
 
 mod affinity;
+mod destination;
+mod eviction;
 mod placement;
+mod room;
 mod webhook;
 
 use std::{
@@ -13,6 +16,7 @@ use std::{
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+pub use destination::Plan;
 use json_patch::Patch;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
@@ -35,8 +39,10 @@ use super::{
     ApiError, api,
     caches::{Caches, Slim, Workload},
     events::Events,
-    meters::Label,
+    meters::{Counters, Label},
+    standby::Standbys,
 };
+use crate::volume::Location;
 
 /// Under the time that the chart gives the webhook: after that, the pod would be admitted unplaced.
 const LOOKUP_DEADLINE: Duration = Duration::from_secs(3);
@@ -52,6 +58,12 @@ pub struct Admission {
     /// The controller's own.
     pub(super) namespace: String,
     pub(super) durations: Durations,
+    pub(super) standbys: Arc<Standbys>,
+    pub(super) evictions: Counters,
+}
+
+fn answer(response: Value) -> Value {
+    json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
 }
 
 pub fn durations(registry: &mut Registry) -> Durations {
@@ -83,7 +95,7 @@ impl Admission {
             }
         };
         self.durations.get_or_create(&[("outcome", outcome)]).observe(start.elapsed().as_secs_f64());
-        json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
+        answer(response)
     }
 
     async fn patch_for(&self, request: &Value) -> Result<Patch, ApiError> {
@@ -121,9 +133,16 @@ impl Admission {
                 continue;
             }
             let Ok(Some(now)) = self.placer.place(&pod).await else { continue };
-            if !now.is_usable
-                || (pod.node.is_none() && pod.placement.iter().flatten().any(|node| now.nodes.contains(node)))
-            {
+            if now.is_preferred && pod.is_unschedulable && pod.placement.as_ref() == Some(&now.nodes) {
+                stale.insert(pod.reference.uid.clone());
+                if earlier.contains(&pod.reference.uid) {
+                    self.pass_over(&pod, &now.nodes).await;
+                }
+                continue;
+            }
+            let has_had = |node: &String| pod.placement.iter().flatten().any(|its| its == node);
+            let gains = pod.is_unschedulable && self.is_passed_over(&pod) && !now.nodes.iter().all(has_had);
+            if !now.is_usable || (pod.node.is_none() && now.nodes.iter().any(has_had) && !gains) {
                 continue;
             }
             stale.insert(pod.reference.uid.clone());
@@ -131,6 +150,23 @@ impl Admission {
                 self.replace_pod(&pod, &now.nodes).await;
             }
         }
+    }
+
+    /// Berth cannot foresee a lack of CPU or an anti-affinity, and a copy is no reason for a pod to wait.
+    async fn pass_over(&self, pod: &Workload, nodes: &[String]) {
+        let volumes = self.caches.volumes_of(pod);
+        let Some((pv, node)) = volumes.iter().find(|pv| self.placer.owners.is_unpinned(pv)).zip(nodes.first()) else {
+            return;
+        };
+        if let Err(error) = self.placer.owners.pass_over(pv, &Location::of(node)).await {
+            tracing::warn!(%error, node, "a pod still waits for the node that has a copy of its volume");
+        }
+    }
+
+    /// Whether it is confined to just such a node.
+    fn is_passed_over(&self, pod: &Workload) -> bool {
+        let mut nodes = self.caches.volumes_of(pod).into_iter().filter_map(|pv| pv.passed_over.clone());
+        nodes.any(|node| pod.placement == Some(vec![node.to_string()]))
     }
 
     async fn replace_pod(&self, pod: &Workload, better: &[String]) {

@@ -5,7 +5,10 @@ use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::{Api, Client};
 
-use super::affinity;
+use super::{
+    affinity,
+    room::{Load, standing_by},
+};
 use crate::{
     cluster::Cluster,
     kubernetes::{
@@ -13,7 +16,7 @@ use crate::{
         caches::{Caches, Claim, Host, Pv, Slim, Workload},
         ownership::Owners,
     },
-    volume::{Bytes, Location, Needs, PoolName, Provisioning, placement_of},
+    volume::{Bytes, Location},
 };
 
 /// Keeps the patch small in a large cluster.
@@ -23,17 +26,14 @@ pub struct Placement {
     pub nodes: Vec<String>,
     /// False when no node would do, and the pod can only wait for these.
     pub is_usable: bool,
+    /// The one node is chosen for the copy that it has, and others would do too.
+    pub is_preferred: bool,
 }
 
-/// An unpinned volume, and what it takes on another node.
-struct Load {
-    owner: Option<Location>,
-    pool: PoolName,
-    provisioning: Provisioning,
-    size: Bytes,
-    needs: Needs,
-    /// Where room is set aside for it already.
-    arriving_on: Option<Location>,
+impl Placement {
+    fn on(node: &Location, is_usable: bool) -> Self {
+        Self { nodes: vec![node.to_string()], is_usable, is_preferred: false }
+    }
 }
 
 pub struct Placer {
@@ -46,6 +46,12 @@ pub struct Placer {
 /// A name that no object can have must not become a part of a path.
 fn is_object_name(name: &str) -> bool {
     name.split('.').all(|part| !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || c == '-'))
+}
+
+/// The one among `nodes` whose standbys hold the most of `loads`, if any has one.
+fn with_most_of<'a>(loads: &[Load], nodes: impl Iterator<Item = &'a Location>) -> Option<&'a Location> {
+    let ranked = nodes.map(|node| (standing_by(node, loads), node));
+    ranked.filter(|((size, _), _)| *size > Bytes(0)).max().map(|(_, node)| node)
 }
 
 impl Placer {
@@ -74,50 +80,6 @@ impl Placer {
         Ok(volumes)
     }
 
-    fn load_of(&self, pv: &Pv) -> Load {
-        let reports = self.owners.reports(pv);
-        let (owner, first) = (reports.likely_owner(pv).map(|owner| owner.node), reports.copies.first());
-        let (pool, provisioning) = placement_of(first.map_or(&pv.context, |copy| &copy.parameters)).unwrap_or_default();
-        let arriving = reports.copies.iter().find(|copy| copy.is_incoming() && reports.in_reach.contains(&copy.holder));
-        let arriving_on = arriving.map(|copy| copy.holder.clone());
-        Load {
-            owner,
-            pool,
-            provisioning,
-            size: pv.size,
-            needs: first.map(|it| it.needs).unwrap_or_default(),
-            arriving_on,
-        }
-    }
-
-    /// The least room that would be left in a pool of `node` with all of `loads` there. `None` if they do not fit.
-    fn room_after(&self, node: &Location, loads: &[Load]) -> Option<Bytes> {
-        let coming: Vec<_> = loads
-            .iter()
-            .filter(|load| ![&load.owner, &load.arriving_on].iter().any(|it| it.as_ref() == Some(node)))
-            .collect();
-        let directory = self.cluster.directory();
-        coming.iter().try_fold(Bytes(u64::MAX), |least, load| {
-            directory.expect_fit(node, &load.pool, load.needs).ok()?;
-            // Thin volumes need no more than a promise, which thick ones use up too.
-            let competes = |other: &&&Load| {
-                other.pool == load.pool
-                    && (load.provisioning == Provisioning::Thin || other.provisioning == Provisioning::Thick)
-            };
-            let needed = coming.iter().filter(competes).map(|other| other.size).fold(Bytes(0), Bytes::plus);
-            let available = directory.node(node)?.available(&load.pool, load.provisioning);
-            Some(least.min(Bytes(available.0.checked_sub(needed.0)?)))
-        })
-    }
-
-    /// The node with the most room for a volume, among those that would take the pods of `drained`.
-    pub fn refuge(&self, pv: &Pv, drained: &Host) -> Option<Location> {
-        let (load, wishes) = ([self.load_of(pv)], drained.wishes_of_its_pods());
-        let hosts = self.caches.hosts.filter(|host| wishes.allow(host, None));
-        let rooms = hosts.iter().filter_map(|host| Some((self.room_after(&host.location, &load)?, &host.location)));
-        rooms.max().map(|(_, node)| node.clone())
-    }
-
     async fn host(&self, node: &Location) -> Result<Option<Arc<Host>>, ApiError> {
         match self.caches.host_at(node) {
             None => Ok(api::get(&self.client, node.as_str()).await?.map(Arc::new)),
@@ -127,12 +89,12 @@ impl Placer {
 
     /// Whether the node that the pod was given is in reach, and has no room for its volumes.
     pub fn is_crowded_out(&self, pod: &Workload) -> bool {
-        let bound = |claim: &str| self.caches.claims.get(&pod.namespace, claim)?.volume.clone();
-        let volumes = pod.claims.iter().filter_map(|used| self.caches.volumes.get("", &bound(&used.name)?));
-        let loads: Vec<_> = volumes.filter(|pv| self.owners.is_unpinned(pv)).map(|pv| self.load_of(&pv)).collect();
+        let volumes = self.caches.volumes_of(pod);
+        let loads: Vec<_> =
+            volumes.iter().filter(|pv| self.owners.is_unpinned(pv)).map(|pv| self.load_of(pv)).collect();
         let host = pod.node.as_ref().and_then(|node| self.caches.hosts.get("", node));
         let host = host.filter(|host| self.cluster.directory().reaches(&host.location));
-        host.is_some_and(|host| self.room_after(&host.location, &loads).is_none())
+        host.is_some_and(|host| self.room_after(&host.location, &loads).is_err())
     }
 
     /// `None` for a pod that Berth has no say about.
@@ -152,29 +114,39 @@ impl Placer {
         let pins: Vec<_> = volumes.iter().filter_map(|pv| pv.affinity.as_ref()).collect();
         let meets_pins = |host: &Host| pins.iter().all(|terms| affinity::matches(terms, host, None));
         let will_do = |host: &Host| meets_pins(host) && pod.wishes.allow(host, earlier.as_ref());
+        let is_passed_over = |node: &Location| loads.iter().any(|load| load.passed_over.as_ref() == Some(node));
+        let asked = loads.iter().filter_map(|load| self.caches.host_at(load.move_to.as_ref()?));
+        let mut asked = asked.filter(|host| will_do(host) && !is_passed_over(&host.location));
+        if let Some(host) = asked.find(|host| self.room_after(&host.location, &loads).is_ok()) {
+            return Ok(Some(Placement { is_preferred: true, ..Placement::on(&host.location, true) }));
+        }
         let mut fallback = None;
         for (holder, _) in &holders {
             let Some(host) = self.host(holder).await? else { continue };
-            if will_do(&host) && self.room_after(holder, &loads).is_some() {
-                return Ok(Some(Placement { nodes: vec![holder.to_string()], is_usable: true }));
+            if will_do(&host) && self.room_after(holder, &loads).is_ok() {
+                return Ok(Some(Placement::on(holder, true)));
             }
             fallback = fallback.or(meets_pins(&host).then(|| holder.clone()));
         }
         if !self.caches.hosts.is_filled() {
             return Err(ApiError::Failed("the nodes have not been listed yet".into()));
         }
-        let room =
-            |host: &Arc<Host>| Some((Reverse(self.room_after(&host.location, &loads)?), host.location.to_string()));
+        let room = |host: &Arc<Host>| Some((self.room_after(&host.location, &loads).ok()?, host.location.clone()));
         let mut roomy: Vec<_> = self.caches.hosts.filter(will_do).iter().filter_map(room).collect();
-        roomy.sort();
-        let mut nodes: Vec<_> = roomy.into_iter().map(|(_, node)| node).take(MOST_NODES).collect();
+        if let Some(node) =
+            with_most_of(&loads, roomy.iter().map(|(_, node)| node).filter(|node| !is_passed_over(node)))
+        {
+            return Ok(Some(Placement { is_preferred: roomy.len() > 1, ..Placement::on(node, true) }));
+        }
+        roomy.sort_by_key(|(room, node)| (Reverse(*room), node.clone()));
+        let mut nodes: Vec<_> = roomy.into_iter().map(|(_, node)| node.to_string()).take(MOST_NODES).collect();
         nodes.sort();
         if !nodes.is_empty() {
-            return Ok(Some(Placement { nodes, is_usable: true }));
+            return Ok(Some(Placement { nodes, is_usable: true, is_preferred: false }));
         }
         let pinned = self.caches.hosts.filter(|host| !pins.is_empty() && meets_pins(host));
         let node =
             fallback.or(pinned.iter().map(|host| host.location.clone()).min()).unwrap_or_else(|| largest.clone());
-        Ok(Some(Placement { nodes: vec![node.to_string()], is_usable: false }))
+        Ok(Some(Placement::on(&node, false)))
     }
 }

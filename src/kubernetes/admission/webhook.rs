@@ -18,7 +18,7 @@ use hyper_util::{
 };
 use k8s_openapi::{
     ByteString,
-    api::admissionregistration::v1::{MutatingWebhookConfiguration, WebhookClientConfig},
+    api::admissionregistration::v1::{MutatingWebhook, MutatingWebhookConfiguration, WebhookClientConfig},
 };
 use kube::{Api, api::Patch};
 use parking_lot::RwLock;
@@ -80,28 +80,26 @@ impl Webhook {
     async fn publish(&self, certificate: &RwLock<Option<Certificate>>) -> Result<(), Failure> {
         let all = Api::<MutatingWebhookConfiguration>::all(self.admission.client.clone());
         let configuration = api::ask(all.get(&self.configuration)).await?;
-        let webhook = configuration.webhooks.iter().flatten().next().ok_or("its configuration has no webhook")?;
-        let host = host_of(&webhook.client_config).ok_or("its configuration names no host")?;
+        let webhooks = configuration.webhooks.unwrap_or_default();
+        let first = webhooks.first().ok_or("its configuration has no webhook")?;
+        let host = host_of(&first.client_config).ok_or("its configuration names no host")?;
         if certificate.read().as_ref().is_none_or(|made| made.host != host) {
             let (pem, server) = self_signed(&host)?;
             *certificate.write() = Some(Certificate { host, pem, server });
         }
         let pem = certificate.read().as_ref().map(|made| made.pem.clone()).unwrap_or_default();
-        let bundle = webhook
-            .client_config
-            .ca_bundle
-            .as_ref()
-            .map(|bundle| String::from_utf8_lossy(&bundle.0))
-            .unwrap_or_default();
-        if bundle.contains(&pem) {
+        let with_ours = |webhook: &MutatingWebhook| {
+            let bundle = String::from_utf8_lossy(webhook.client_config.ca_bundle.as_ref().map_or(&[], |it| &it.0));
+            let all = [pem.as_str()].into_iter().chain(bundle.split_inclusive(PEM_END)).take(MOST_CERTIFICATES);
+            let config = json!({"caBundle": ByteString(all.collect::<String>().into())});
+            (!bundle.contains(&pem)).then(|| json!({"name": webhook.name, "clientConfig": config}))
+        };
+        let webhooks: Vec<_> = webhooks.iter().filter_map(with_ours).collect();
+        if webhooks.is_empty() {
             return Ok(());
         }
-        let bundle: String =
-            [pem.as_str()].into_iter().chain(bundle.split_inclusive(PEM_END)).take(MOST_CERTIFICATES).collect();
-        let patch = Patch::Strategic(json!({
-            "metadata": {"resourceVersion": configuration.metadata.resource_version},
-            "webhooks": [{"name": webhook.name, "clientConfig": {"caBundle": ByteString(bundle.into())}}],
-        }));
+        let version = configuration.metadata.resource_version;
+        let patch = Patch::Strategic(json!({"metadata": {"resourceVersion": version}, "webhooks": webhooks}));
         api::ask(all.patch(&self.configuration, &Default::default(), &patch)).await?;
         tracing::info!(configuration = self.configuration, "published the webhook's certificate");
         Ok(())
@@ -111,8 +109,12 @@ impl Webhook {
         let answer = async |State(admission): State<Arc<Admission>>, Json(review): Json<Value>| {
             Json(admission.review(&review).await)
         };
+        let evict = async |State(admission): State<Arc<Admission>>, Json(review): Json<Value>| {
+            Json(admission.review_eviction(&review).await)
+        };
         let router = Router::new()
             .route("/pods", post(answer))
+            .route("/evictions", post(evict))
             .layer(DefaultBodyLimit::max(LARGEST_REVIEW))
             .with_state(self.admission.clone());
         loop {

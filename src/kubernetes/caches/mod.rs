@@ -3,7 +3,7 @@
 mod cache;
 mod objects;
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use cache::Cache;
 pub use cache::{Slim, key};
@@ -36,6 +36,13 @@ impl Caches {
 
     pub fn host_at(&self, node: &Location) -> Option<Arc<Host>> {
         self.hosts.by_alias(&node.digest().to_string()).pop()
+    }
+
+    /// Those that are bound, each once.
+    pub fn volumes_of(&self, pod: &Workload) -> Vec<Arc<Pv>> {
+        let bound = |used: &ClaimUse| self.claims.get(&pod.namespace, &used.name)?.volume.clone();
+        let names: BTreeSet<_> = pod.claims.iter().filter_map(bound).collect();
+        names.iter().filter_map(|name| self.volumes.get("", name)).collect()
     }
 
     /// The pods of a later claim with the same name do not count.

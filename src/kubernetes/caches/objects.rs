@@ -17,6 +17,10 @@ pub const OWNER: &str = "berth.csi.local/owner";
 pub const GENERATION: &str = "berth.csi.local/generation";
 pub const STAGED: &str = "berth.csi.local/staged-after-version";
 pub const DELETED: &str = "berth.csi.local/deleted";
+/// Where `berth volume move` wants it once its pods stop.
+pub const MOVE_TO: &str = "berth.csi.local/move-to";
+/// A node that has a copy of it, and on which the scheduler could not put its pod.
+pub const PASSED_OVER: &str = "berth.csi.local/passed-over";
 /// On a pod: the nodes that admission has confined it to.
 pub const PLACEMENT: &str = "berth.csi.local/placement";
 /// On a guard pod: the volumes that must arrive elsewhere before it goes.
@@ -27,7 +31,7 @@ const CORDON: &str = "node.kubernetes.io/unschedulable";
 const DRAIN_TAINTS: [&str; 3] = [CORDON, "ToBeDeletedByClusterAutoscaler", DISRUPTED];
 const DISRUPTED: &str = "karpenter.sh/disrupted";
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Pv {
     pub name: String,
     pub version: String,
@@ -38,6 +42,8 @@ pub struct Pv {
     pub context: Map,
     /// As written on it.
     pub owner: Option<Owner>,
+    pub move_to: Option<Location>,
+    pub passed_over: Option<Location>,
     pub is_deleted: bool,
     pub is_released: bool,
     pub size: Bytes,
@@ -56,6 +62,8 @@ impl Slim for Pv {
             .get(OWNER)
             .zip(generation)
             .map(|(node, generation)| Owner { node: Location::of(node), generation });
+        let [move_to, passed_over] =
+            [MOVE_TO, PASSED_OVER].map(|key| annotations.get(key).map(|node| Location::of(node)));
         let (is_deleted, name, version) =
             (annotations.contains_key(DELETED), pv.name_any(), pv.resource_version().unwrap_or_default());
         let spec = pv.spec.unwrap_or_default();
@@ -71,6 +79,8 @@ impl Slim for Pv {
             failover,
             context: if failover == Failover::Pinned { Map::new() } else { context },
             owner,
+            move_to,
+            passed_over,
             is_deleted,
             is_released: pv
                 .status
@@ -127,6 +137,7 @@ impl Slim for Claim {
     }
 }
 
+#[derive(Clone)]
 pub struct Host {
     pub name: String,
     pub location: Location,
@@ -162,17 +173,28 @@ impl Host {
         self.taints.iter().any(|taint| DRAIN_TAINTS.contains(&taint.key.as_str()))
     }
 
+    pub fn zone(&self) -> Option<&String> {
+        self.labels.get("topology.kubernetes.io/zone")
+    }
+
+    fn permanent_taints(&self) -> impl Iterator<Item = &Taint> {
+        let is_passing = |key: &str| key.starts_with("node.kubernetes.io/") || DRAIN_TAINTS.contains(&key);
+        self.taints.iter().filter(move |taint| !is_passing(&taint.key))
+    }
+
+    /// With no taint that is about its state.
+    pub fn when_well(&self) -> Self {
+        Self { taints: self.permanent_taints().cloned().collect(), ..self.clone() }
+    }
+
     /// Tolerates what sets this node apart, and nothing that is about its state.
     pub fn wishes_of_its_pods(&self) -> Wishes {
-        let permanent = self.taints.iter().filter(|taint| {
-            !taint.key.starts_with("node.kubernetes.io/") && !DRAIN_TAINTS.contains(&taint.key.as_str())
-        });
         let tolerate = |taint: &Taint| Toleration {
             key: Some(taint.key.clone()),
             value: taint.value.clone(),
             ..Default::default()
         };
-        Wishes { tolerations: permanent.map(tolerate).collect(), ..Default::default() }
+        Wishes { tolerations: self.permanent_taints().map(tolerate).collect(), ..Default::default() }
     }
 
     pub fn is_out_of_service(&self) -> bool {
@@ -211,17 +233,24 @@ pub struct Workload {
     pub is_running: bool,
     pub is_finished: bool,
     pub is_terminating: bool,
+    /// The scheduler has found no node for it.
+    pub is_unschedulable: bool,
     /// Something will make it again, and leave its node to the scheduler.
     pub is_controlled: bool,
     /// No drain evicts it.
     pub is_daemon: bool,
     pub claims: Vec<ClaimUse>,
-    /// Empty once it has started.
     pub wishes: Wishes,
     pub placement: Option<Vec<String>>,
     pub guarded: Option<BTreeSet<VolumeId>>,
     /// Karpenter then removes its node without waiting for it.
     pub tolerates_disruption: bool,
+}
+
+impl Workload {
+    pub fn key(&self) -> String {
+        key(&self.namespace, &self.name)
+    }
 }
 
 impl Slim for Workload {
@@ -237,8 +266,11 @@ impl Slim for Workload {
         // The scheduler's binding is not among the managed fields.
         let mut managed = pod.managed_fields().iter().filter_map(|entry| entry.fields_v1.as_ref());
         let names_its_node = managed.any(|fields| fields.0.pointer("/f:spec/f:nodeName").is_some());
-        let (spec, phase) =
-            (pod.spec.unwrap_or_default(), pod.status.and_then(|status| status.phase).unwrap_or_default());
+        let (spec, status) = (pod.spec.unwrap_or_default(), pod.status.unwrap_or_default());
+        let mut conditions = status.conditions.iter().flatten();
+        let is_unschedulable =
+            conditions.any(|it| it.type_ == "PodScheduled" && it.reason.as_deref() == Some("Unschedulable"));
+        let phase = status.phase.unwrap_or_default();
         let claims = spec.volumes.into_iter().flatten().filter_map(|volume| match volume.persistent_volume_claim {
             Some(source) => Some(ClaimUse { name: source.claim_name, is_ephemeral: false }),
             // A pod that has only a generateName cannot own a claim yet.
@@ -262,7 +294,8 @@ impl Slim for Workload {
             namespace: pod.metadata.namespace.unwrap_or_default(),
             claims: claims.collect(),
             name,
-            wishes: if node.is_none() || phase == "Pending" { wishes } else { Wishes::default() },
+            wishes,
+            is_unschedulable,
             node,
             is_running: phase == "Running",
             is_finished: phase == "Succeeded" || phase == "Failed",

@@ -28,7 +28,7 @@ use super::{
     meters::Counters,
 };
 use crate::{
-    cluster::{Cluster, Link, RouteError, VerdictKind},
+    cluster::{Cluster, Link, RouteError, VerdictKind, VolumeReport},
     volume::{Generation, Location, Owner, TOPOLOGY_KEY, VolumeId},
 };
 
@@ -50,9 +50,20 @@ pub enum OwnershipError {
     )]
     OwnerAway { node: Location, why: RouteError },
     #[error(
-        "its data is on the node {0}, which is lost, and failover=durability waits for that node to return; bring it back, or delete the claim to give the data up"
+        "its data is on the node {node}, which is lost, and failover=durability waits for that node to return; bring it back, {}or delete the claim to give the data up",
+        if *has_standby { "accept the loss of the last writes with `berth volume promote`, " } else { "" }
     )]
-    OwnerLost(Location),
+    OwnerLost { node: Location, has_standby: bool },
+    #[error(
+        "its owner, the node {0}, is not confirmed lost; if it is gone for good, turn it off, delete its Node and wait for --lost-after"
+    )]
+    NotLost(Location),
+    #[error("no node that is left has a whole standby of the volume; bring its node back, or restore a backup")]
+    NoStandby,
+    #[error(
+        "its standby is on the node {node}, which is not confirmed lost: {why}, or delete its Node if it is gone for good"
+    )]
+    StandbyAway { node: Location, why: RouteError },
     #[error("the volume is changing hands; try again")]
     Contended,
     #[error("the volume has been deleted; make a new one, or look in `berth volume list --deleted`")]
@@ -75,8 +86,8 @@ pub enum OwnershipError {
         "the node {0} is being drained or has been deleted, and no pod that stays there needs the volume; uncordon it, or choose another node"
     )]
     Draining(Location),
-    #[error("no other node that takes pods has room for the volume; add a node, or free space on one")]
-    NoRoom,
+    #[error("the volume cannot move there: {0}")]
+    CannotMove(String),
 }
 
 impl OwnershipError {
@@ -86,7 +97,7 @@ impl OwnershipError {
 }
 
 pub struct Settled {
-    pv: Pv,
+    pub pv: Pv,
     pub owner: Owner,
     /// To the owner, whose copy is at rest, or why it cannot be asked.
     link: Result<Link, RouteError>,
@@ -135,13 +146,25 @@ impl Ownership {
         }
         let pv = self.owners.read_pv(id).await?.ok_or(OwnershipError::NoPersistentVolume)?;
         if let Some(pod) = self.caches.users_of(&pv).first() {
-            return Err(OwnershipError::UsedBy(format!("{}/{}", pod.namespace, pod.name)));
+            return Err(OwnershipError::UsedBy(pod.key()));
         } else if !self.can_keep(&pv, node).await? {
             return Err(OwnershipError::Draining(node.clone()));
         }
         // Only a pod's need is reason enough to give data up.
         self.settle(id).await?.reached()?;
         self.pursue(id, Goal::BringTo(node.clone()), Duration::ZERO).await.map(drop)
+    }
+
+    pub async fn promote(&self, id: VolumeId) -> Result<(), OwnershipError> {
+        if !self.owners.is_known_to_move(id) {
+            return Err(OwnershipError::Pinned);
+        }
+        self.pursue(id, Goal::Promote, Duration::ZERO).await.map(drop)
+    }
+
+    /// Only this cluster's API server can say that it is not wanted.
+    pub(super) fn is_of_this_cluster(&self, copy: &VolumeReport) -> bool {
+        self.identity.get() == Some(&copy.cluster)
     }
 
     pub(super) async fn settle(&self, id: VolumeId) -> Result<Settled, OwnershipError> {
@@ -187,7 +210,7 @@ impl Ownership {
                         }
                         other => other?,
                     }
-                    // Tidying is tried once: an old copy that is in use stays.
+                    // Tidying is tried once, since an old copy that is in use stays.
                     goal = if matches!(goal, Goal::BringTo(_)) { goal } else { Goal::Settle };
                     (repairs, seen) = (0, self.observe(id).await?);
                 }
@@ -197,7 +220,7 @@ impl Ownership {
                 },
                 Step::Done(owner, reach) => return Ok(self.settled(id, seen.pv, owner, reach)),
                 Step::Fail(error) => {
-                    if matches!(error, OwnershipError::OwnerLost(_))
+                    if matches!(error, OwnershipError::OwnerLost { .. })
                         && self.events.is_news(format!("lost {id}"), REMINDER_PAUSE)
                     {
                         let message = format!("The volume {} waits: {error}", seen.pv.name);

@@ -43,7 +43,8 @@ pub enum Question {
 pub struct Reports {
     /// The one that counts first.
     pub copies: Vec<VolumeReport>,
-    /// Those of their holders that are connected.
+    pub standbys: Vec<VolumeReport>,
+    /// Those of the copies' holders that are connected.
     pub in_reach: Vec<Location>,
     pub conflict: Option<Conflict>,
     pub has_heard_all: bool,
@@ -113,6 +114,22 @@ impl Reports {
                 && copy.sealed_for().is_none_or(|to| to.node != reported.node)
                 && (self.in_reach.contains(&copy.holder) || Some(copy.created_unix_nanos) == birth)
         })
+    }
+
+    /// What could take the place of the owner's copy, newest first: its standbys, and whole copies that have arrived.
+    pub fn substitutes(&self, owner: &Owner) -> Vec<&VolumeReport> {
+        let birth =
+            self.copies.iter().find(|it| it.holder == owner.node && it.name.is_some()).map(|it| it.created_unix_nanos);
+        let is_its = |copy: &&VolumeReport| match copy.has_arrived() && copy.version.is_none() {
+            // A promotion that was cut short has made it a younger volume already.
+            true => copy.generation > owner.generation,
+            false => birth.is_none_or(|birth| birth == copy.created_unix_nanos),
+        };
+        let all = self.copies.iter().filter(|copy| copy.has_arrived()).chain(&self.standbys);
+        let mut all: Vec<_> =
+            all.filter(|it| it.holder != owner.node && it.point_unix_nanos.is_some()).filter(is_its).collect();
+        all.sort_by_key(|copy| std::cmp::Reverse(copy.point_unix_nanos));
+        all
     }
 
     /// Another node that has this very generation has been given the owner's disk.

@@ -1,13 +1,17 @@
 //! Carries out what `step` has decided.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use kube::{
     Api,
     api::{ApiResource, DynamicObject, GroupVersionKind},
 };
 
-use super::{Ownership, OwnershipError, observed::Observed, step::Order};
+use super::{
+    Ownership, OwnershipError,
+    observed::Observed,
+    step::{Arrival, Order},
+};
 use crate::{
     cluster::{Replacement, VerdictKind},
     kubernetes::{ApiError, api, caches::Pv},
@@ -34,9 +38,10 @@ impl Ownership {
                     other => other?,
                 },
                 Order::Retire { node, owner } => self.owners.retire(id, &node, &owner, false).await,
-                Order::Announce { owner, has_data } => self.announce(id, &seen.pv, &owner, has_data).await,
+                Order::Announce { owner, arrival } => self.announce(id, &seen.pv, &owner, arrival).await,
                 Order::Confirm(owner) => link(&owner.node)?.confirm(id, &owner).await?,
                 Order::Replace(next) => link(&next.node)?.replace(self.replacement(id, seen, &next).await?).await?,
+                Order::Promote(next) => link(&next.node)?.promote(id, next.generation, seen.pv.size).await?,
                 Order::Refuse(node) => return Err(OwnershipError::Draining(node)),
             }
         }
@@ -52,6 +57,7 @@ impl Ownership {
         let handover = source.release(id, from).await?;
         if self.events.is_news(format!("moving {id} {}", from.generation), PROGRESS_PAUSE) {
             let there = seen.copy_on(to).filter(|there| there.generation > from.generation);
+            let there = there.or(seen.reports.standbys.iter().find(|standby| standby.holder == *to));
             let progress = there.and_then(|there| there.progress()).unwrap_or_default();
             let percent = progress.done.0.saturating_mul(100) / progress.total.0.max(1);
             let message = format!("Moving the volume {} from {} to {to}: {percent}% done", seen.pv.name, from.node);
@@ -60,18 +66,31 @@ impl Ownership {
         Ok(target.adopt(handover).await?)
     }
 
-    async fn announce(&self, id: VolumeId, pv: &Pv, owner: &Owner, has_data: bool) {
+    async fn announce(&self, id: VolumeId, pv: &Pv, owner: &Owner, arrival: Arrival) {
         // Several callers can settle one arrival at once.
         if !self.events.is_news(format!("arrived {id} {}", owner.generation), ARRIVAL_MEMORY) {
             return;
         }
-        self.arrivals.get_or_create(&[("outcome", if has_data { "moved" } else { "replaced" })]).inc();
-        let message = |what| format!("The volume {} {what} on the node {}", pv.name, owner.node);
-        if has_data {
-            self.events.note(pv.claim.as_ref(), "VolumeMoved", message("has arrived with all its data")).await;
-        } else {
-            let message = message("has lost its node, and is now a new, empty volume");
-            self.events.warn(pv.claim.as_ref(), "VolumeReplaced", message).await;
+        let (claim, message) =
+            (pv.claim.as_ref(), |what: &str| format!("The volume {} {what} on the node {}", pv.name, owner.node));
+        let count = |outcome| self.arrivals.get_or_create(&[("outcome", outcome)]).inc();
+        match arrival {
+            Arrival::Moved => {
+                count("moved");
+                self.events.note(claim, "VolumeMoved", message("has arrived with all its data")).await;
+            }
+            Arrival::Promoted(unix_nanos) => {
+                count("promoted");
+                let time = humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + Duration::from_nanos(unix_nanos));
+                let what = format!("has lost its node and what was written after {time}, and is now its standby");
+                self.events.warn(claim, "StandbyPromoted", message(&what)).await;
+            }
+            Arrival::Replaced => {
+                count("replaced");
+                self.events
+                    .warn(claim, "VolumeReplaced", message("has lost its node, and is now a new, empty volume"))
+                    .await;
+            }
         }
     }
 

@@ -9,13 +9,13 @@ use serde_json::{Value, json};
 
 use super::{OwnershipError, observed::Reports, step::old_copies};
 use crate::{
-    cluster::Cluster,
+    cluster::{Cluster, VolumeReport},
     kubernetes::{
         ApiError, api,
-        caches::{Caches, DELETED, GENERATION, OWNER, Pv, STAGED, Slim},
+        caches::{Caches, DELETED, GENERATION, MOVE_TO, OWNER, PASSED_OVER, Pv, STAGED, Slim},
         loss::Losses,
     },
-    volume::{Failover, Location, Owner, VolumeId},
+    volume::{Disposal, Failover, Generation, Location, Owner, VolumeId},
 };
 
 pub struct Owners {
@@ -52,12 +52,19 @@ impl Owners {
         Reports {
             in_reach: copies.iter().map(|copy| copy.holder.clone()).filter(|node| directory.reaches(node)).collect(),
             copies,
+            standbys: directory.standbys(id).to_vec(),
             conflict: directory.conflict(id),
             has_heard_all,
             has_heard_owner: owner.is_some_and(|node| directory.node(&node).is_some()),
             owner_looks_gone,
             recorded,
         }
+    }
+
+    /// The last report of the owner's copy, unless that is changing hands or the PersistentVolume says otherwise.
+    pub fn copy_at_rest(&self, pv: &Pv) -> Option<VolumeReport> {
+        let (owner, directory) = (pv.implied_owner()?, self.cluster.directory());
+        directory.copies(pv.id?).iter().find(|copy| copy.is_claimed() && copy.as_owner() == owner).cloned()
     }
 
     /// Uncached, and `None` only after a whole list.
@@ -85,10 +92,23 @@ impl Owners {
     }
 
     pub async fn record(&self, pv: &Pv, owner: &Owner) -> Result<(), OwnershipError> {
-        self.annotate(pv, json!({OWNER: owner.node, GENERATION: owner.generation.to_string()})).await?;
+        let mut annotations = json!({OWNER: owner.node, GENERATION: owner.generation.to_string()});
+        if pv.implied_owner().is_some_and(|before| before.node != owner.node) {
+            (annotations[MOVE_TO], annotations[PASSED_OVER]) = (Value::Null, Value::Null);
+        }
+        self.annotate(pv, annotations).await?;
         self.recorded.lock().extend(pv.id.map(|id| (id, owner.clone())));
         tracing::info!(pv = pv.name, owner = %owner.node, generation = %owner.generation, "recorded the owner");
         Ok(())
+    }
+
+    /// `None` calls the move off.
+    pub async fn ask_for_move(&self, pv: &Pv, node: Option<&Location>) -> Result<(), OwnershipError> {
+        self.annotate(pv, json!({MOVE_TO: node, PASSED_OVER: null})).await
+    }
+
+    pub async fn pass_over(&self, pv: &Pv, node: &Location) -> Result<(), OwnershipError> {
+        self.annotate(pv, json!({PASSED_OVER: node, MOVE_TO: pv.move_to.as_ref().filter(|to| *to != node)})).await
     }
 
     /// The value only has to be new, and the resourceVersion always is.
@@ -109,8 +129,9 @@ impl Owners {
         }
     }
 
-    /// Clears what is left of a deleted volume: old copies, and the note in the pool where it was made.
+    /// Clears what is left of a deleted volume: old copies, standbys, and the note in the pool where it was made.
     pub async fn retire_remains(&self, id: VolumeId, owner: &Owner) {
+        self.drop_standbys(id, owner).await;
         let nodes: Vec<_> = {
             let directory = self.cluster.directory();
             let origin = directory.node_by_digest(id.node_digest()).filter(|node| **node != owner.node);
@@ -118,6 +139,20 @@ impl Owners {
         };
         for node in nodes {
             self.retire(id, &node, owner, true).await;
+        }
+    }
+
+    async fn drop_standbys(&self, id: VolumeId, owner: &Owner) {
+        let standbys = self.cluster.directory().standbys(id).to_vec();
+        for standby in standbys {
+            let Ok(link) = self.cluster.directory().link(&standby.holder) else { continue };
+            // A lost node's trash is of no help.
+            let is_kept = standby.parameters.get("keepDeletedFor").is_some_and(|keep| keep != "0");
+            let is_last = !self.cluster.directory().reaches(&owner.node);
+            let disposal = if is_kept && is_last { Disposal::Trash } else { Disposal::Erase };
+            if let Err(error) = link.drop_standby(id, Generation(u64::MAX), disposal).await {
+                tracing::warn!(volume = %id, node = %standby.holder, %error, "a standby is not removed yet");
+            }
         }
     }
 }

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     cluster::{Conflict, CopyState, Holding, RouteError, VolumeReport},
-    volume::{Failover, Location, Map, Owner, Version},
+    volume::{Failover, Location, Map, Owner, Version, standby_every},
 };
 
 /// Every goal first finishes or undoes whatever a crash has left half done.
@@ -19,6 +19,8 @@ pub enum Goal {
     /// Ends a move whose copy is whole, though nobody asks for it any more.
     ConcludeMove,
     BringTo(Location),
+    /// Accepts the loss of what a lost owner's standby lacks.
+    Promote,
 }
 
 pub enum Step {
@@ -57,13 +59,23 @@ pub enum Order {
     },
     Announce {
         owner: Owner,
-        has_data: bool,
+        arrival: Arrival,
     },
     Confirm(Owner),
     /// Makes a new, empty volume.
     Replace(Owner),
+    /// The same, with the data of the node's standby.
+    Promote(Owner),
     /// Fails, since the node is being drained.
     Refuse(Location),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
+pub enum Arrival {
+    Moved,
+    /// With the time of its data.
+    Promoted(u64),
+    Replaced,
 }
 
 /// `Err` is a step that must come first.
@@ -131,14 +143,18 @@ impl Observed {
         };
         let orders = match (goal, copy) {
             (Goal::BringTo(node), Err(why)) => self.fail_over(&owner, why, node)?,
+            (Goal::Promote, Err(_)) if self.ask(Question::IsLost(owner.node.clone()))? => {
+                self.promote(&owner, |_| true)?.ok_or(OwnershipError::NoStandby)?
+            }
+            (Goal::Promote, _) => return Err(OwnershipError::NotLost(owner.node).into()),
             // An old copy stays as it is until the newer one has been seen.
             (_, Err(why)) => return Ok(Step::Done(owner, Err(why))),
             (Goal::BringTo(node), Ok(copy)) if *node != owner.node => self.advance_move(copy, node)?,
             // The node may be just back from being lost, while another controller still replaces its volume.
-            (Goal::BringTo(_), Ok(copy)) if may_fail_over(&copy.parameters) => return Ok(Step::Mark(owner)),
+            (Goal::BringTo(_), Ok(_)) => return Ok(Step::Mark(owner)),
             (Goal::ConcludeMove, Ok(copy)) => self.conclude_any_move(copy)?,
             (Goal::RetireOldCopies, Ok(_)) => self.retirements(&owner).collect(),
-            (Goal::BringTo(_) | Goal::Settle, Ok(_)) => Vec::new(),
+            (Goal::Settle, Ok(_)) => Vec::new(),
         };
         Ok(if orders.is_empty() { Step::Done(owner, Ok(())) } else { Step::Advance(orders) })
     }
@@ -152,7 +168,9 @@ impl Observed {
             _ if copy.is_pinned() => OwnershipError::Pinned.into(),
             _ if copy.generation > owner.generation => record(copy.as_owner()),
             CopyState::Arrived => {
-                let announce = Order::Announce { owner: owner.clone(), has_data: copy.version.is_some() };
+                let instead = copy.point_unix_nanos.map_or(Arrival::Replaced, Arrival::Promoted);
+                let announce =
+                    Order::Announce { owner: owner.clone(), arrival: copy.version.map_or(instead, |_| Arrival::Moved) };
                 // The old copy goes first, so that it cannot be taken for the volume once the new one is in use.
                 Step::Repair(self.retirements(owner).chain([announce, confirm]).collect())
             }
@@ -204,7 +222,7 @@ impl Observed {
         })
     }
 
-    /// A younger `availability` volume under the same id may be a failover that etcd has forgotten.
+    /// A younger volume under the same id may be a failover that etcd has forgotten.
     fn expect_no_forgotten_failover(&self, owned: &VolumeReport) -> Flow<()> {
         let replacements = self.reports.copies.iter().filter(|copy| {
             copy.is_claimed()
@@ -213,7 +231,7 @@ impl Observed {
         });
         let nodes: Vec<_> =
             [&owned.recorded_node].into_iter().chain(replacements.map(|it| &it.holder)).cloned().collect();
-        if nodes.len() > 1 && may_fail_over(&owned.parameters) {
+        if nodes.len() > 1 {
             return Err(RouteError::Conflict(Conflict { id: owned.id, nodes, owner: None }).into());
         }
         Ok(())
@@ -249,29 +267,69 @@ impl Observed {
         Ok([Order::Record(kept.clone())].into_iter().chain(self.retirements(&kept)).chain(refusal).collect())
     }
 
-    /// Gives `target` a new, empty volume in place of one whose node is lost, if the volume allows that.
+    /// After a restore of etcd, a node that has not been heard may be the real owner. It may also have the standby.
+    fn expect_all_heard(&self) -> Flow<()> {
+        let unheard = |node| RouteError::Unheard(format!("the node {node}, which may have a newer copy")).into();
+        self.unheard.as_ref().map_or(Ok(()), |node| Err(unheard(node)))
+    }
+
+    /// Gives the volume of a lost owner to the newest copy that `counts`. `None` if there is none, or only on lost nodes.
+    fn promote(&self, owner: &Owner, counts: impl Fn(&VolumeReport) -> bool) -> Flow<Option<Vec<Order>>> {
+        self.expect_all_heard()?;
+        for node in self.reports.substitutes(owner).into_iter().filter(|it| counts(it)).map(|it| it.holder.clone()) {
+            match self.holding(&node)? {
+                Err(_) if self.ask(Question::IsLost(node.clone()))? => {}
+                Err(why) => return Err(OwnershipError::StandbyAway { node, why }.into()),
+                Ok(holding) => {
+                    outnumber_move(owner, holding)?;
+                    let next = successor_on(owner, &node);
+                    return Ok(Some(vec![Order::Promote(next.clone()), Order::Record(next)]));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Puts the standby in the place of a volume whose node is lost, or else an empty one on `target`, if the volume allows that.
     fn fail_over(&self, owner: &Owner, why: RouteError, target: &Location) -> Flow<Vec<Order>> {
         let node = owner.node.clone();
         if !self.ask(Question::IsLost(node.clone()))? {
             return Err(OwnershipError::OwnerAway { node, why }.into());
         } else if !may_fail_over(self.context()) {
-            return Err(OwnershipError::OwnerLost(node).into());
+            return Err(
+                OwnershipError::OwnerLost { node, has_standby: !self.reports.substitutes(owner).is_empty() }.into()
+            );
         } else if self.pv.is_released {
             return Err(OwnershipError::Unreplaceable("its claim has been deleted").into());
-        } else if let Some(node) = &self.unheard {
-            // After a restore of etcd, that may be the real owner.
-            return Err(RouteError::Unheard(format!("the node {node}, which may have a newer copy")).into());
         }
-        // The lost node may have sealed its copy for this one, and a controller that has heard so could still swap to it.
-        let arrived = self.holding(target)??.copy().filter(|it| it.has_arrived() && it.version.is_some());
-        if let Some(arrived) = arrived.filter(|it| it.generation > owner.generation) {
-            return Err(record(Owner { node, generation: arrived.generation.next() }));
+        // Nobody has chosen old data over none for a copy that only served a move.
+        let is_asked_for = |copy: &VolumeReport| {
+            [Some(copy), self.last_report()].into_iter().flatten().all(|it| standby_every(&it.parameters).is_some())
+        };
+        if let Some(orders) = self.promote(owner, is_asked_for)? {
+            return Ok(orders);
         }
-        let retirement = arrived.map(|_| Order::Retire { node: target.clone(), owner: owner.clone() });
-        // Above the generation of any move that the lost node had begun.
-        let next = Owner { node: target.clone(), generation: owner.generation.next().next() };
+        let arrived = outnumber_move(owner, self.holding(target)??)?;
+        let retirement = arrived.then(|| Order::Retire { node: target.clone(), owner: owner.clone() });
+        let next = successor_on(owner, target);
         Ok(retirement.into_iter().chain([Order::Replace(next.clone()), Order::Record(next)]).collect())
     }
+}
+
+/// Returns whether the node has the whole copy of a move, once no controller can give the volume to that.
+fn outnumber_move(lost: &Owner, holding: &Holding) -> Flow<bool> {
+    match holding.copy().filter(|it| it.has_arrived() && it.version.is_some()) {
+        // The lost node may have sealed its copy for this one, and a controller that has heard so could still swap to it.
+        Some(arrived) if arrived.generation > lost.generation => {
+            Err(record(Owner { node: lost.node.clone(), generation: arrived.generation.next() }))
+        }
+        arrived => Ok(arrived.is_some()),
+    }
+}
+
+/// Above the generation of any move that the lost node had begun.
+fn successor_on(lost: &Owner, node: &Location) -> Owner {
+    Owner { node: node.clone(), generation: lost.generation.next().next() }
 }
 
 /// Whether `there` is whole, and waits to take the place of the owner's copy.

@@ -61,7 +61,7 @@ pub fn list(
     }
     let ranges = match base {
         None => allocated(job, Snapshot::open(&pool, &target)?, start)?,
-        Some((_, base)) if base.source != target.source => return Err(NodeError::UnrelatedSnapshots),
+        Some((_, base)) if base.source != target.origin() => return Err(NodeError::UnrelatedSnapshots),
         Some((_, base)) if base.id == target.id => BlockMap::default(),
         Some((its_pool, base)) => {
             let by_sharing = pool

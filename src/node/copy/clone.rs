@@ -36,7 +36,9 @@ impl NameLock {
             expect_known_flags(kind, request)?;
             let size = request.range.size_for_copy(kind, shape.size, pool.disks().step())?;
             let (Shape { filesystem_size, needs, .. }, birth) = (shape, pool.birth(&self.node.location)?);
-            pool.admit(Volume { kind, filesystem_size, needs, ..Volume::new(request, size, birth) })
+            let copy = Volume { kind, filesystem_size, needs, ..Volume::new(request, size, birth) };
+            self.node.check_standby(pool, &copy, &Default::default())?;
+            pool.admit(copy)
         };
         match remote {
             Remote::Unasked => Err(NodeError::NeedsTicket(None)),

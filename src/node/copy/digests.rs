@@ -98,6 +98,58 @@ impl Cursor {
     }
 }
 
+/// Gives `sink` the blocks of one step whose digests differ. `bytes` are those of `now`.
+fn give_changes(step: Range<u64>, before: &Step, now: &Step, bytes: &[u8], sink: Sink) -> Result<(), NodeError> {
+    let changes: Vec<_> =
+        std::iter::zip(before, now).map(|(before, now)| (before != now).then_some(*now != [0; DIGEST])).collect();
+    let mut at = 0;
+    for run in changes.chunk_by(PartialEq::eq) {
+        let (start, end) = (step.start + at as u64, at + run.len() * GRAIN);
+        match run[0] {
+            Some(true) => sink(Piece::Data(start, &bytes[at..end.min(bytes.len())]))?,
+            Some(false) if start < step.end => sink(Piece::Zeros(start..step.end.min(step.start + end as u64)))?,
+            _ => {}
+        }
+        at = end;
+    }
+    Ok(())
+}
+
+/// Tells `each` the offset and the digests of every step that may hold data, for as long as it returns true.
+pub fn each_step(image: &Image, range: Range<u64>, mut each: impl FnMut(u64, Step) -> bool) -> Result<(), SysError> {
+    let (mut buffer, mut position, mut data) = (Buffer::default(), range.start, Cursor::START);
+    while let Some(offset) = data.next_step(position, || image.next_data(position..range.end))? {
+        position = range.end.min(offset + STEP);
+        if !each(offset, of(image.read(offset..position, &mut buffer)?)) {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// Gives what `each_step` has found on another node, and then `None`.
+pub type NextStep<'a> = Box<dyn FnMut() -> Result<Option<(u64, Step)>, NodeError> + Send + 'a>;
+
+/// Gives `sink` the blocks of `image` that differ from those of another node.
+pub fn give_differences(image: &Image, next: &mut NextStep, range: Range<u64>, sink: Sink) -> Result<(), NodeError> {
+    let (mut buffer, mut position, mut data, mut theirs) = (Buffer::default(), range.start, Cursor::START, next()?);
+    loop {
+        let has_data = data.next_step(position, || image.next_data(position..range.end))?;
+        let Some(offset) = has_data.into_iter().chain(theirs.map(|(offset, _)| offset)).min() else { return Ok(()) };
+        if offset < position || offset >= range.end || !offset.is_multiple_of(STEP) {
+            return Err(NodeError::Transfer(format!("the digests at offset {offset} are out of place")));
+        }
+        position = range.end.min(offset + STEP);
+        let bytes = if has_data == Some(offset) { image.read(offset..position, &mut buffer)? } else { &[] };
+        let before = theirs.filter(|(its, _)| *its == offset).map(|(_, digests)| digests);
+        give_changes(offset..position, &before.unwrap_or_default(), &of(bytes), bytes, sink)?;
+        if before.is_some() {
+            theirs = next()?;
+        }
+        sink(Piece::Data(position, &[]))?;
+    }
+}
+
 /// The blocks of an image that differ from `digests`, which are then those of the image.
 pub struct ChangedBlocks<'a> {
     pub image: &'a Image,
@@ -120,19 +172,7 @@ impl View for ChangedBlocks<'_> {
             let (before, now) = (self.digests.get(offset)?, of(bytes));
             (self.watch)(start.elapsed())?;
 
-            let changes: Vec<_> = std::iter::zip(before, now)
-                .map(|(before, now)| (before != now).then_some(now != [0; DIGEST]))
-                .collect();
-            let mut at = 0;
-            for run in changes.chunk_by(PartialEq::eq) {
-                let end = at + run.len() * GRAIN;
-                match run[0] {
-                    Some(true) => sink(Piece::Data(offset + at as u64, &bytes[at..end.min(bytes.len())]))?,
-                    Some(false) => sink(Piece::Zeros(offset + at as u64..position.min(offset + end as u64)))?,
-                    None => {}
-                }
-                at = end;
-            }
+            give_changes(offset..position, &before, &now, bytes, sink)?;
             if before != now {
                 self.digests.set(offset, &now)?;
             }

@@ -149,7 +149,7 @@ impl Jobs {
         self.holds(id, |activity| activity.refusal.is_some())
     }
 
-    pub(super) fn take_refusal(&self, id: VolumeId) -> Option<NodeError> {
+    pub fn take_refusal(&self, id: VolumeId) -> Option<NodeError> {
         self.all.lock().get_mut(&id)?.refusal.take()
     }
 }

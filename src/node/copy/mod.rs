@@ -1,4 +1,4 @@
-//! Snapshots, clones, restores, moves and backups: ranges of a view, copied into a target by a job.
+//! Snapshots, clones, restores, moves, standbys and backups: ranges of a view, copied into a target by a job.
 //!
 //! A source's lock is held only to cut the view.
 
@@ -15,15 +15,18 @@ mod offer;
 mod passes;
 mod snapshot;
 mod source;
+mod standby;
 mod start;
 mod target;
 
 pub use backup::{BackupActivity, BackupRequest, Backups};
 pub use changes::Changes;
 pub use clone::Remote;
+pub use digests::{Step as StepDigests, each_step};
 pub use freezer::Freezer;
 pub use group::GroupSnapshot;
 pub use job::{Bandwidth, Job, Piece, Sink, Target, View};
 pub use jobs::Jobs;
-pub use offer::Offer;
-pub use start::RemoteView;
+pub use offer::{Offer, Since};
+pub use standby::{Held, Round};
+pub use start::{Differences, RemoteView, Start};

@@ -4,9 +4,16 @@ use std::{ops::Range, sync::Arc};
 
 use nix::errno::Errno;
 
-use super::{Job, Piece, Sink, View, changes, snapshot::made_final};
+use super::{
+    Job, Piece, Sink, View, changes,
+    digests::{self, NextStep},
+    snapshot::made_final,
+};
 use crate::{
-    linux::{self, SysError, filesystem, image::Image},
+    linux::{
+        self, SysError, filesystem,
+        image::{self, Buffer, Image, LARGEST_IO},
+    },
     node::{NameLock, Node, NodeError, OpenPool, pools::LockedVolume, threads::Work},
     volume::{AccessType, BadName, Digest, IdType, Selection, Shape, State, Version, Volume, VolumeId, VolumeName},
 };
@@ -17,6 +24,13 @@ pub struct Offer {
     id: VolumeId,
     pub version: Version,
     pub shape: Shape,
+}
+
+/// What the target of an offer starts as.
+pub enum Since<'a> {
+    Zeros,
+    Snapshot(VolumeId),
+    Digests(NextStep<'a>),
 }
 
 impl Offer {
@@ -31,14 +45,15 @@ impl Offer {
 
     /// The earlier snapshot of the same volume that has this version, if it is here.
     pub fn base(&self, node: &Node, version: Version) -> Option<VolumeId> {
-        let (pool, snapshot) = node.ready(self.id).ok().filter(|(_, volume)| volume.is_snapshot())?;
-        let of_source = Selection { id_type: IdType::Snapshot, start: None, most: usize::MAX, source: snapshot.source };
+        let (pool, offered) = node.ready(self.id).ok()?;
+        let of_source =
+            Selection { id_type: IdType::Snapshot, start: None, most: usize::MAX, source: offered.origin() };
         pool.ids(&of_source).into_iter().find(|id| Version::of(*id) == version && node.ready(*id).is_ok())
     }
 
-    /// For a target that starts as `base`, or else as zeros. It takes no lock, so a stage can end the offer.
-    pub fn view<'a>(self, node: &'a Node, job: &'a Job, base: Option<VolumeId>) -> impl View + 'a {
-        OfferedView { offer: self, node, job, base }
+    /// It takes no lock, so a stage can end the offer.
+    pub fn view<'a>(self, node: &'a Node, job: &'a Job, since: Since<'a>) -> impl View + 'a {
+        OfferedView { offer: self, node, job, since }
     }
 }
 
@@ -50,7 +65,7 @@ struct OfferedView<'a> {
     offer: Offer,
     node: &'a Node,
     job: &'a Job,
-    base: Option<VolumeId>,
+    since: Since<'a>,
 }
 
 impl OfferedView<'_> {
@@ -62,20 +77,20 @@ impl OfferedView<'_> {
         holds.then_some((pool, volume)).ok_or_else(in_use)
     }
 
-    fn read_changes(&self, base: VolumeId, image: &mut Image, range: Range<u64>, sink: Sink) -> Result<(), NodeError> {
+    fn read_changes(&self, base: VolumeId, image: &Image, range: Range<u64>, sink: Sink) -> Result<(), NodeError> {
         let changed = changes::list(self.node, self.job, Some(base), self.offer.id, range.start)?;
-        for changed in changed.ranges.within(range) {
-            let mut position = changed.start;
-            View::read(image, changed.clone(), &mut |piece| {
-                let Piece::Data(offset, bytes) = piece else { return sink(piece) };
-                if position < offset {
-                    sink(Piece::Zeros(position..offset))?;
+        // Finding the end of a run of data walks all its extents, so each run is looked for once.
+        let (mut buffer, mut data) = (Buffer::default(), 0..0);
+        for Range { mut start, end } in changed.ranges.within(range.clone()) {
+            while start < end {
+                if data.end <= start {
+                    data = image.next_data(start..range.end)?.unwrap_or(range.end..range.end);
                 }
-                position = offset + bytes.len() as u64;
-                sink(piece)
-            })?;
-            if position < changed.end {
-                sink(Piece::Zeros(position..changed.end))?;
+                let is_data = data.start <= start;
+                let part = start..end.min(if is_data { data.end.min(start + LARGEST_IO as u64) } else { data.start });
+                let bytes = if is_data { image.read(part.clone(), &mut buffer)? } else { &[] };
+                start = part.end;
+                sink(if image::is_zeros(bytes) { Piece::Zeros(part) } else { Piece::Data(part.start, bytes) })?;
             }
         }
         Ok(())
@@ -88,12 +103,15 @@ impl View for OfferedView<'_> {
         let (pool, volume) = self.expect_unchanged()?;
         let (mut image, range) =
             (pool.views().open_at_rest(&volume)?, range.start..range.end.min(self.offer.shape.size.0));
+        let mut since = std::mem::replace(&mut self.since, Since::Zeros);
         // Checked after each read, and after the last hole.
         let checked: Sink = &mut |piece| self.expect_unchanged().and_then(|_| sink(piece));
-        let read = match self.base {
-            Some(base) => self.read_changes(base, &mut image, range, checked),
-            None => View::read(&mut image, range, checked),
+        let read = match &mut since {
+            Since::Zeros => View::read(&mut image, range, checked),
+            Since::Snapshot(base) => self.read_changes(*base, &image, range, checked),
+            Since::Digests(next) => digests::give_differences(&image, next, range, checked),
         };
+        self.since = since;
         read.map_err(|error| match error {
             // Going on would fail at the same sector.
             NodeError::System(error) if error.is(Errno::EIO) => NodeError::cannot_copy(error),
@@ -140,6 +158,11 @@ impl Node {
             Outcome::Offered(offer) => Ok(offer),
             Outcome::Waiting(snapshot) => self.expect_ready(&snapshot).and(Err(NodeError::Busy)),
         }
+    }
+
+    /// The versions that `Offer::base` finds among a volume's rounds. Touches no disk.
+    pub fn bases(&self, volume: VolumeId) -> Vec<Version> {
+        self.round_snapshots(volume).iter().filter(|it| it.state().is_ready()).map(|it| Version::of(it.id)).collect()
     }
 
     /// Drops the temporary snapshot, if there is one.

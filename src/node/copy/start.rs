@@ -7,12 +7,13 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Bandwidth, Job, Offer, Target, View,
+    Bandwidth, Job, Offer, Since, Target, View,
     digests::{ChangedBlocks, Digests},
     passes,
     target::VolumeTarget,
 };
 use crate::{
+    linux::image::Image,
     node::{NameLock, Node, NodeError, OpenPool, pools::LockedVolume},
     volume::{Progress, Shape, Version, Volume, VolumeId},
 };
@@ -34,6 +35,23 @@ pub struct RemoteView {
     pub is_read_back: bool,
 }
 
+/// How to get only a part of a `RemoteView`, from a node that can send that.
+pub struct Differences {
+    /// The versions that the node can list the changes since.
+    pub bases: Vec<Version>,
+    /// The time that the offered data is as of.
+    pub unix_nanos: u64,
+    pub open: Box<dyn FnOnce(Start) -> Box<dyn View> + Send>,
+}
+
+/// What the target of a transfer starts as.
+pub enum Start {
+    Zeros,
+    Version(Version),
+    /// Anything. Both nodes read all that they have, and compare digests.
+    Content(Image),
+}
+
 /// Within one node, where the copy's pool lets a few run at once.
 pub(super) fn spawn_local(node: &Arc<Node>, copies: Vec<Arc<Volume>>, work: impl Fill) {
     let slot = copies.first().and_then(|copy| node.pools.slot_of(copy.id));
@@ -47,7 +65,13 @@ pub(super) trait Fill:
 }
 impl<T: FnOnce(&Arc<Node>, &Job, &[Arc<Volume>]) -> Result<(), NodeError> + Send + 'static> Fill for T {}
 
-fn spawn(node: &Arc<Node>, job: Job, turns: Option<Arc<Semaphore>>, copies: Vec<Arc<Volume>>, work: impl Fill) {
+pub(super) fn spawn(
+    node: &Arc<Node>,
+    job: Job,
+    turns: Option<Arc<Semaphore>>,
+    copies: Vec<Arc<Volume>>,
+    work: impl Fill,
+) {
     let (node, span, stop) = (node.clone(), tracing::Span::current(), job.stop.clone());
     copies.iter().for_each(|copy| node.jobs.begin(copy.id, &job));
     let run = move || {
@@ -97,7 +121,7 @@ impl LockedVolume<'_> {
                 let mut target = VolumeTarget::open(node, job, &copies[0])?;
                 let (_, snapshot) = node.ready(copies[0].source.ok_or(NodeError::Interrupted)?)?;
                 let rest = target.rest();
-                job.copy(&mut Offer::of(&snapshot)?.view(node, job, None), &mut target, rest)
+                job.copy(&mut Offer::of(&snapshot)?.view(node, job, Since::Zeros), &mut target, rest)
                     .and_then(|()| target.commit(None))
             }),
         }
@@ -233,7 +257,7 @@ impl Node {
     }
 
     /// For a while, so that a short copy takes one call.
-    pub(super) async fn await_job(&self, id: VolumeId) {
+    pub(in crate::node) async fn await_job(&self, id: VolumeId) {
         let _ = tokio::time::timeout(COPY_WAIT, self.revisions().wait_for(|_| !self.jobs.is_running(id))).await;
     }
 

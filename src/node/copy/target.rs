@@ -55,8 +55,8 @@ impl<'a> VolumeTarget<'a> {
         let is_continued = first + 1 == std::mem::replace(next_chunk, end);
         *taken = taken.plus(Bytes((end - first - u64::from(is_continued)) * CHUNK)).min(self.copy.size);
         if taken > booked {
-            *booked = taken.plus(BOOKING_STEP).min(self.copy.size);
-            self.pool.raise_booking(self.copy, *booked)?;
+            let raise = |size| self.pool.raise_booking(self.copy, size).map(|()| size);
+            *booked = raise(taken.plus(BOOKING_STEP).min(self.copy.size)).or_else(|_| raise(*taken))?;
         }
         Ok(())
     }
@@ -69,12 +69,16 @@ impl<'a> VolumeTarget<'a> {
         NodeError::unmade(self.copy, error.into())
     }
 
+    pub fn flush(&self) -> Result<(), NodeError> {
+        self.image.flush().map_err(|error| self.failed(error))
+    }
+
     /// Makes it whole. `cut` is given if it was not known before.
     pub fn commit(self, cut: Option<Moment>) -> Result<(), NodeError> {
         if !self.copy.is_snapshot() {
             filesystem::renew_uuid(self.copy, &self.image.path).map_err(NodeError::cannot_copy)?;
         }
-        self.image.flush().map_err(|error| self.failed(error))?;
+        self.flush()?;
         let held = self.booking.map(|_| self.pool.views().data_size(self.copy, None)).transpose()?;
         // Closed first, so that whoever finds it whole finds it unused.
         drop(self.image);
@@ -117,7 +121,7 @@ impl Target for VolumeTarget<'_> {
         if Bytes(done) <= self.progress.done {
             return Ok(());
         }
-        self.image.flush().map_err(|error| self.failed(error))?;
+        self.flush()?;
         self.progress.done = Bytes(done);
         let lock = self.job.lock(self.node, self.copy.id)?;
         lock.stored(self.copy.id).and_then(|mut copy| copy.set_status(copy.status.copying(self.progress)))

@@ -83,7 +83,9 @@ impl NameLock {
 
         expect_known_flags(request.kind, request)?;
         let size = request.range.size_for_new(request.kind, pool.disks().step())?;
-        self.create_empty(&pool, Volume::new(request, size, pool.birth(&node.location)?))
+        let volume = Volume::new(request, size, pool.birth(&node.location)?);
+        node.check_standby(&pool, &volume, &Settings::default())?;
+        self.create_empty(&pool, volume)
     }
 
     pub fn create_empty(&self, pool: &Arc<OpenPool>, mut volume: Volume) -> Result<Arc<Volume>, NodeError> {

@@ -3,7 +3,7 @@
 use crate::{
     linux::{Device, MountTable},
     node::{NameLock, NodeError, pools::LockedVolume},
-    volume::{Cause, IdType, State, VolumeId},
+    volume::{Cause, Disposal, IdType, State, VolumeId},
 };
 
 impl NameLock {
@@ -17,6 +17,7 @@ impl NameLock {
         match (volume.state(), &volume.group) {
             (State::Condemned(_), _) => volume.carry_out_tombstone(),
             (State::Trashed(..) | State::Arriving(_), _) => volume.erase(),
+            (State::Standby(..), _) => volume.end_standby(Disposal::Erase),
             (State::Ready, _) if volume.backup.is_some() => volume.erase(),
             (_, Some(group)) => Err(NodeError::GroupMember(group.name.clone())),
             (State::Copying(_) | State::Failed(_), _) => volume.erase(),

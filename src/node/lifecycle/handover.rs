@@ -3,8 +3,12 @@
 use std::sync::Arc;
 
 use crate::{
-    node::{NameLock, Node, NodeError, Offer, OpenPool, RemoteView, pools::LockedVolume},
-    volume::{Cause, CreateRequest, Disposal, Generation, Location, Owner, Status, Version, Volume, VolumeId},
+    linux,
+    node::{Differences, NameLock, Node, NodeError, Offer, OpenPool, RemoteView, Round, pools::LockedVolume},
+    volume::{
+        Base, Cause, Content, CreateRequest, Disposal, Generation, IdType, Location, Owner, State, Status, Version,
+        Volume, VolumeId,
+    },
 };
 
 /// What a node has of a volume.
@@ -32,23 +36,55 @@ impl Node {
     }
 
     /// As `create`, for a volume that another node has released.
-    pub async fn adopt(self: &Arc<Self>, released: Volume, remote: RemoteView) -> Result<(), NodeError> {
-        let copy = self.exclusively(released.id, move |lock| lock.begin_adopt(&released, remote)).await?;
-        self.await_whole(copy).await.map(drop)
+    pub async fn adopt(
+        self: &Arc<Self>,
+        released: Volume,
+        remote: RemoteView,
+        differences: Option<Differences>,
+    ) -> Result<(), NodeError> {
+        let (id, version) = (released.id, remote.version);
+        let arriving = Volume {
+            point_unix_nanos: differences
+                .as_ref()
+                .map(|it| it.unix_nanos)
+                .filter(|_| released.settings.standby_seconds > 0),
+            ..released.with_status(released.status.arriving(version, remote.shape.size))
+        };
+        let its = arriving.clone();
+        if let Some(copy) =
+            self.exclusively(id, move |lock| lock.begin_adopt(released, its, remote, differences)).await?
+        {
+            return self.await_whole(copy).await.map(drop);
+        }
+        self.await_job(id.as_type(IdType::Standby)).await;
+        self.exclusively(id, move |lock| lock.adopt_standby(arriving, version)).await
     }
 }
 
 impl NameLock {
-    fn begin_adopt(&self, released: &Volume, remote: RemoteView) -> Result<Arc<Volume>, NodeError> {
+    /// `None` if the data goes into a standby, as its last round.
+    fn begin_adopt(
+        &self,
+        released: Volume,
+        arriving: Volume,
+        remote: RemoteView,
+        differences: Option<Differences>,
+    ) -> Result<Option<Arc<Volume>>, NodeError> {
         let (node, pool) = (&self.node, self.node.pools.slot(&released.pool)?.open()?);
-        let status = released.status.arriving(remote.version, remote.shape.size);
         // Before an older copy is moved to the trash for it.
-        let admitted = pool.admit(released.with_status(status))?;
+        let admitted = pool.admit(arriving)?;
         let copy = match self.make_way(&pool, released.id, admitted.generation(), Some(remote.version))? {
             Some(copy) if copy.state().progress().is_none() || node.jobs.is_running(copy.id) => {
-                return Ok(copy.record());
+                return Ok(Some(copy.record()));
             }
             Some(copy) => copy.unless_hopeless()?,
+            None if let Some(differences) = differences.filter(|_| self.has_base_for(&pool, &released)) => {
+                let (id, round) = (released.id, Round { volume: released, remote, differences });
+                if let Some(refusal) = node.jobs.take_refusal(id.as_type(IdType::Standby)) {
+                    self.do_without_journal(id, refusal)?;
+                }
+                return self.begin_round(&pool, round).map(|()| None);
+            }
             None => {
                 let size = remote.shape.size.round_up(pool.disks().step());
                 let copy = Volume { node: node.location.clone(), size, ..admitted };
@@ -56,7 +92,31 @@ impl NameLock {
                 self.create(&pool, copy, hold, None, None)?
             }
         };
-        Ok(copy.start_transfer(remote))
+        Ok(Some(copy.start_transfer(remote)))
+    }
+
+    /// Makes the standby the copy that has arrived, once it has `version`.
+    fn adopt_standby(&self, arriving: Volume, version: Version) -> Result<(), NodeError> {
+        let (id, pool) = (arriving.id, self.node.pools.pool_of(arriving.id)?);
+        let standby = match self.standby_with(id, version) {
+            Err(error) => return self.do_without_journal(id, error),
+            Ok(standby) => standby,
+        };
+        match self.make_way(&pool, id, arriving.generation(), Some(version))? {
+            Some(_) => Err(NodeError::Busy),
+            None => standby.become_volume(pool.admit(arriving.with_status(arriving.status.copied()))?),
+        }
+    }
+
+    /// A move's owner is whole and at rest, so the lack of room for a journal need not hold the move up.
+    fn do_without_journal(&self, id: VolumeId, error: NodeError) -> Result<(), NodeError> {
+        let standby = self.standby_of(&self.node.pools.pool_of(id)?, id)?;
+        match standby.filter(|it| matches!(error, NodeError::NoRoom { .. }) && !self.node.jobs.is_running(it.id)) {
+            Some(mut standby) if let Content::Whole(point) = standby.content()? => {
+                standby.set_content(Content::untouched(Base::Version(point.version))).and(Err(NodeError::Busy))
+            }
+            _ => Err(error),
+        }
     }
 
     /// Makes an empty volume under the id of one that is lost.
@@ -81,7 +141,7 @@ impl NameLock {
     }
 
     /// Clears away an older copy. Returns the one that is here, if it is the one that is arriving.
-    fn make_way(
+    pub(super) fn make_way(
         &self,
         pool: &Arc<OpenPool>,
         id: VolumeId,
@@ -101,7 +161,12 @@ impl NameLock {
         let pool = self.node.pools.pool_of(id)?;
         if let Some(copy) = self.in_pool(&pool, id)? {
             let disposal = copy.status.retirement(owner.generation, is_deleted)?;
-            copy.dispose(disposal, owner)?;
+            match copy.as_standby_of(&owner).filter(|_| !is_deleted) {
+                Some(standby) => {
+                    self.set_forwarding(&pool, id, Some(&owner)).and_then(|()| copy.become_standby(id, standby))?
+                }
+                None => copy.dispose(disposal, owner)?,
+            }
         }
         if is_deleted { self.set_forwarding(&pool, id, None) } else { Ok(()) }
     }
@@ -128,7 +193,11 @@ impl LockedVolume<'_> {
             self.withdraw_offer()?;
             return Err(NodeError::Outdated("something else has opened it or written to it since it was copied"));
         }
-        self.set_status(sealed)
+        if sealed == self.status {
+            return self.pool.expect_no_fault();
+        }
+        let point = (self.settings.standby_seconds > 0).then(linux::unix_nanos);
+        self.change(|volume| (volume.status, volume.point_unix_nanos) = (sealed, point))
     }
 
     pub fn confirm(&mut self, generation: Generation) -> Result<(), NodeError> {
@@ -138,11 +207,13 @@ impl LockedVolume<'_> {
         }
         self.lock.set_forwarding(&self.pool, self.id, None)?;
         tracing::info!(%generation, "owns the volume");
-        self.set_status(confirmed)
+        self.change(|volume| (volume.status, volume.point_unix_nanos) = (confirmed, None))
     }
 
     fn dispose(mut self, disposal: Disposal, owner: Owner) -> Result<(), NodeError> {
-        if disposal == Disposal::Erase {
+        // A standby that was promoted in vain may be all that is left of a lost node's data.
+        let was_promoted = *self.state() == State::Arrived(None) && self.point_unix_nanos.is_some();
+        if disposal == Disposal::Erase && !was_promoted {
             return self.erase();
         }
         self.set_status(self.status.superseded(owner.clone()))?;

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use crate::{
     linux::unix_seconds,
     node::{NameLock, Node, NodeError, pools::LONGEST_SILENCE},
-    volume::{State, Version, Volume},
+    volume::{Content, Disposal, IdType, State, Version, Volume},
 };
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
@@ -17,12 +17,15 @@ enum Chore {
     Delete,
     DeleteGroup,
     DropBase,
+    DropRound,
+    Apply,
+    EndStandby,
 }
 
 impl Node {
     /// The first round ends before any call is served, so that none finds half a group.
     pub async fn start_housekeeping(self: Arc<Self>) {
-        self.do_chores(|chore| !matches!(chore, Chore::Delete | Chore::DropBase)).await;
+        self.do_chores(|chore| matches!(chore, Chore::Resume | Chore::DeleteGroup | Chore::Apply)).await;
         tokio::spawn(self.clone().tend_backups());
         tokio::spawn(async move {
             loop {
@@ -47,6 +50,9 @@ impl Node {
                 Chore::Resume => lock.stored(id)?.resume_here().map(drop),
                 Chore::Delete => lock.delete(id),
                 Chore::DropBase => lock.stored(id)?.erase(),
+                Chore::DropRound => lock.erase_round_snapshot(id),
+                Chore::Apply => lock.stored(id)?.resume_applying(),
+                Chore::EndStandby => lock.stored(id)?.end_standby(Disposal::Trash),
                 Chore::DeleteGroup => lock.delete_group(subject, &[]),
             };
             // One that hangs goes on by itself, and holds up no other pool's.
@@ -65,6 +71,13 @@ impl Node {
         match volume.state() {
             State::Trashed(trash, _) => (trash.until_unix_seconds <= unix_seconds()).then_some(Chore::Delete),
             State::Condemned(_) => Some(Chore::Delete),
+            State::Standby(standby, _) if matches!(standby.content, Content::Applying(..)) => {
+                (!jobs.is_running(id)).then_some(Chore::Apply)
+            }
+            State::Standby(..) => (volume.settings.standby_seconds == 0 && is_abandoned()).then_some(Chore::EndStandby),
+            _ if id.id_type() == IdType::Journal => (!self.needs_journal(volume)).then_some(Chore::Delete),
+            _ if self.is_outdated_round(volume) => Some(Chore::DropRound),
+            State::Ready if self.is_base_of_standby(volume) => None,
             _ if self.is_outdated_base(volume) => Some(Chore::DropBase),
             State::Failed(_) if self.is_left_by_schedule(volume, is_abandoned) => Some(Chore::Delete),
             _ if volume.temporary && volume.backup.is_none() && is_abandoned() => Some(Chore::Delete),
@@ -78,5 +91,12 @@ impl Node {
             State::Copying(_) | State::Arriving(_) => is_abandoned().then_some(Chore::Delete),
             _ => None,
         }
+    }
+
+    fn needs_journal(&self, journal: &Volume) -> bool {
+        let id = journal.id.as_type(IdType::Standby);
+        let standby = self.pools.slot_of(id).and_then(|slot| slot.last_opened()?.records(id..=id).pop());
+        let content = standby.and_then(|it| Some(it.state().standby()?.content));
+        self.jobs.is_running(id) || matches!(content, Some(Content::Applying(..)))
     }
 }

@@ -8,6 +8,7 @@ mod housekeeping;
 mod modify;
 mod reclaim;
 mod repair;
+mod standby;
 mod trash;
 
 pub use create::expect_known_flags;

@@ -1,4 +1,4 @@
-//! Changes a volume's provisioning, I/O limits and backup schedule: all of it, or nothing.
+//! Changes a volume's provisioning, I/O limits, backup schedule and standby: all of it, or nothing.
 
 use crate::{
     linux::Device,
@@ -13,6 +13,7 @@ impl LockedVolume<'_> {
         check_limits(self.node(), &pool.spec, change, &before.settings)?;
         self.node().check_schedule(change, &before.settings)?;
         let after = Volume { settings: change.applied_to(&before.settings), ..Volume::clone(&before) };
+        self.node().check_standby(&pool, &after, &before.settings)?;
         let devices = self.stack().own(&pool)?;
         if after.settings == before.settings {
             if self.differs_on_disk() {

@@ -11,13 +11,14 @@ use crate::{
 impl LockedVolume<'_> {
     pub fn move_to_trash(self, cause: Cause, keep: Duration) -> Result<(), NodeError> {
         self.let_go()?;
-        let (was, now) = (self.id, linux::unix_seconds());
+        let was = if self.state().standby().is_some() { self.id.as_type(IdType::Volume) } else { self.id };
+        let now = linux::unix_seconds();
         let key = was.in_trash(self.pool.disks().tag(), u32::from_ne_bytes(linux::random()?));
         tracing::info!(id = %was, name = %self.name, %key, %cause, "into the trash");
         // The second that has begun does not count.
         let until_unix_seconds = now.saturating_add(keep.as_secs()).saturating_add(1);
         let trash = Trash { key, was, cause, since_unix_seconds: now, until_unix_seconds, before_undelete: None };
-        let record = self.with_status(self.status.trashed(trash));
+        let record = Volume { id: was, ..self.with_status(self.status.trashed(trash)) };
         self.rename(key, record).map(drop)
     }
 
@@ -35,6 +36,7 @@ impl LockedVolume<'_> {
             cluster: None,
             untouched: false,
             group: None,
+            point_unix_nanos: None,
             ..kept.with_status(kept.status.undeleted())
         };
         if new_name.is_some() || is_old_copy {

@@ -88,7 +88,8 @@ impl Node {
         readings.extend(looks.values().filter_map(stuck_at));
         self.overdue.lock().extend(looks.into_values());
         let records = readings.iter().filter_map(|it| it.summary.record.clone());
-        let unfinished = records.filter(|it| it.state().progress().is_some()).collect();
+        let unfinished =
+            records.filter(|it| it.state().progress().is_some() && it.id.id_type() != IdType::Journal).collect();
         let (volumes, others): (Vec<_>, _) =
             readings.into_iter().partition(|it| it.summary.id.id_type() == IdType::Volume);
         let abnormal_copies = others.into_iter().map(|it| it.summary).filter(|it| it.problem.is_some()).collect();

@@ -48,7 +48,7 @@ impl Check {
     }
 
     /// A warning that gives the first few of `findings`, if there are any.
-    fn of_all(subject: &str, findings: &[String], adjective: &str, remedy: &str) -> Self {
+    pub fn of_all(subject: &str, findings: &[String], adjective: &str, remedy: &str) -> Self {
         let named = findings[..findings.len().min(MOST_NAMED)].join("; ");
         let finding = either(
             findings.is_empty(),

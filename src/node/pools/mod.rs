@@ -89,8 +89,8 @@ impl Pools {
         if let Some(owner) = pool.forwarding(id)? {
             return Err(NodeError::Moved(owner));
         }
-        if id.id_type() == IdType::Trash {
-            return Err(NodeError::NotFound(IdType::Trash));
+        if matches!(id.id_type(), IdType::Trash | IdType::Standby | IdType::Journal) {
+            return Err(NodeError::NotFound(id.id_type()));
         }
         if !pool.disks().homes().iter().any(|home| home.digest() == id.node_digest()) {
             return Err(NodeError::Elsewhere);

@@ -76,16 +76,20 @@ impl OpenPool {
         Ok(Birth { node: node.clone(), tag: self.store.tag(), random, unix_nanos: linux::unix_nanos() })
     }
 
-    /// The pool where a volume was made keeps a note for good. Others know for as long as they keep its old copy.
+    /// The pool where a volume was made keeps a note for good. Others know for as long as they keep its old copy,
+    /// or a standby.
     pub fn forwarding(&self, id: VolumeId) -> Result<Option<Owner>, NodeError> {
         if id.has_tag(self.store.tag()) {
             let damaged = |damage| NodeError::Damaged(format!("the note on where it went: {damage}"));
             return self.store.forwarding(id).map_err(damaged);
         }
+        let standby = id.as_type(IdType::Standby);
+        let standby = self.records(standby..=standby).pop().filter(|_| id.id_type() == IdType::Volume);
         let old_copies = self.records(VolumeId::range_of(IdType::Trash, id.name_digest()));
         let trash = old_copies.iter().filter_map(|copy| copy.state().trash()).filter(|trash| trash.was == id);
         let owners =
             trash.filter_map(|trash| if let Cause::Superseded(owner) = &trash.cause { Some(owner) } else { None });
+        let owners = owners.chain(standby.iter().filter_map(|it| Some(&it.state().standby()?.owner)));
         Ok(owners.max_by_key(|owner| owner.generation).cloned())
     }
 

@@ -43,6 +43,10 @@ impl Views for DirPool {
         self.open(volume.id, false)?.data_size()
     }
 
+    fn cuts_views(&self) -> bool {
+        !matches!(self.blank_for_reflink(), Ok(None)) || self.wants_linear_mapping()
+    }
+
     fn prepare_cut<'a>(
         &'a self,
         source: &Volume,

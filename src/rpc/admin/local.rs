@@ -48,7 +48,7 @@ impl Admin for Local {
 
     async fn purge(&self, call: Request<berth::GetVolumeRequest>) -> Reply<berth::Done> {
         let work = async {
-            let id = request::id_of(IdType::Trash, &call.get_ref().volume)?;
+            let id = request::purged(&call.get_ref().volume)?;
             self.node.exclusively(id, move |lock| lock.delete(id)).await?;
             Ok(berth::Done {})
         };
@@ -86,6 +86,18 @@ impl Admin for Local {
 
     async fn move_volume(&self, _: Request<berth::MoveRequest>) -> Reply<berth::Done> {
         self.calls.change("Admin.MoveVolume", "", async { Err(RouteError::OnlyWithKubernetes.into()) }).await
+    }
+
+    async fn prepare_move(&self, _: Request<berth::MoveRequest>) -> Reply<berth::PreparedMove> {
+        self.calls.change("Admin.PrepareMove", "", async { Err(RouteError::OnlyWithKubernetes.into()) }).await
+    }
+
+    async fn promote_volume(&self, _: Request<berth::GetVolumeRequest>) -> Reply<berth::Done> {
+        self.calls.change("Admin.PromoteVolume", "", async { Err(RouteError::OnlyWithKubernetes.into()) }).await
+    }
+
+    async fn list_standbys(&self, call: Request<berth::ListVolumesRequest>) -> Reply<berth::ListVolumesResponse> {
+        self.answer_admin_list("Admin.ListStandbys", IdType::Standby, call.get_ref()).await
     }
 
     async fn preview_sweep(&self, _: Request<berth::PreviewSweepRequest>) -> Reply<berth::SweepPreview> {

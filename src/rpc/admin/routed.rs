@@ -5,7 +5,7 @@ use tonic::Request;
 use crate::rpc::{Routed, backups, call::Reply, catalogue::Catalogue, reply, request, status::Refusal};
 use crate::{
     cluster::{Link, RouteError},
-    kubernetes::{ApiError, Finding, Kubernetes, Survey},
+    kubernetes::{ApiError, Finding, Kubernetes, Prepared, Survey},
     node::{Check, Level, NodeError, examine_stores},
     proto::berth::{self, admin_client::AdminClient, admin_server::Admin},
     volume::{IdType, Location, VolumeId, VolumeName},
@@ -95,7 +95,7 @@ impl Admin for Routed {
     async fn purge(&self, call: Request<berth::GetVolumeRequest>) -> Reply<berth::Done> {
         let asked = call.get_ref();
         let work = async {
-            let link = self.cluster.route(request::id_of(IdType::Trash, &asked.volume)?)?;
+            let link = self.cluster.route(request::purged(&asked.volume)?)?;
             Ok(link.change(AdminClient::new(link.channel()).purge(asked.clone())).await?)
         };
         self.calls.change("Admin.Purge", &asked.volume, work).await
@@ -155,6 +155,28 @@ impl Admin for Routed {
             Ok(berth::Done {})
         };
         self.calls.change("Admin.MoveVolume", volume, work).await
+    }
+
+    async fn prepare_move(&self, call: Request<berth::MoveRequest>) -> Reply<berth::PreparedMove> {
+        let berth::MoveRequest { volume, node } = call.get_ref();
+        let work = async {
+            let target = Location::of(request::required("node", node)?);
+            let Prepared { pods, one_pass_because } =
+                self.kubernetes()?.standbys.prepare_move(request::id(volume)?, &target).await?;
+            Ok(berth::PreparedMove { pods, one_pass_because: one_pass_because.unwrap_or_default() })
+        };
+        self.calls.change("Admin.PrepareMove", volume, work).await
+    }
+
+    async fn promote_volume(&self, call: Request<berth::GetVolumeRequest>) -> Reply<berth::Done> {
+        let volume = &call.get_ref().volume;
+        let work =
+            async { Ok(self.kubernetes()?.ownership.promote(request::id(volume)?).await.map(|()| berth::Done {})?) };
+        self.calls.change("Admin.PromoteVolume", volume, work).await
+    }
+
+    async fn list_standbys(&self, call: Request<berth::ListVolumesRequest>) -> Reply<berth::ListVolumesResponse> {
+        self.answer_admin_list("Admin.ListStandbys", IdType::Standby, call.get_ref()).await
     }
 
     async fn preview_sweep(&self, _: Request<berth::PreviewSweepRequest>) -> Reply<berth::SweepPreview> {

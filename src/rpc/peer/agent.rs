@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
-use tonic::{Request, Status};
+use tonic::{Request, Status, Streaming};
 
 use crate::rpc::{
     Local,
@@ -37,6 +37,15 @@ impl AgentService {
     pub fn remote(&self, ticket: berth::Ticket) -> Result<RemoteView, RequestError> {
         let (address, shape, version) = request::ticket(&ticket)?;
         Ok(self.transfers.view(address, ticket.secret, shape, version))
+    }
+
+    fn send(
+        &self,
+        request: berth::ReadRequest,
+        theirs: Option<Streaming<berth::BlockDigests>>,
+    ) -> Result<ReceiverStream<Result<berth::Chunk, Status>>, Refusal> {
+        let offer = self.transfers.redeem(&request.secret).ok_or(RequestError::Ticket)?;
+        Ok(self.stream(|sender| self.transfers.clone().send(self.local.node.clone(), offer, request, theirs, sender)))
     }
 
     /// A stream that `feed` fills until it returns, the caller hangs up, or the server stops.
@@ -143,13 +152,18 @@ impl Agent for AgentService {
 #[tonic::async_trait]
 impl Transfer for AgentService {
     type ReadStream = ReceiverStream<Result<berth::Chunk, Status>>;
+    type ReadDifferencesStream = Self::ReadStream;
 
     async fn read(&self, call: Request<berth::ReadRequest>) -> Reply<Self::ReadStream> {
-        let berth::ReadRequest { secret, start, end, base } = call.into_inner();
+        self.local.calls.change("Transfer.Read", "", async { self.send(call.into_inner(), None) }).await
+    }
+
+    async fn read_differences(&self, call: Request<Streaming<berth::BlockDigests>>) -> Reply<Self::ReadStream> {
         let work = async {
-            let (offer, node) = (self.transfers.redeem(&secret).ok_or(RequestError::Ticket)?, self.local.node.clone());
-            Ok(self.stream(|sender| self.transfers.clone().send(node, offer, start..end, base.map(Version), sender)))
+            let mut theirs = call.into_inner();
+            let request = theirs.message().await.ok().flatten().and_then(|first| first.request);
+            self.send(request.ok_or(RequestError::Missing("request"))?, Some(theirs))
         };
-        self.local.calls.change("Transfer.Read", "", work).await
+        self.local.calls.change("Transfer.ReadDifferences", "", work).await
     }
 }

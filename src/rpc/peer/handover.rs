@@ -8,12 +8,14 @@ use crate::rpc::{
     peer::agent::AgentService,
     reply,
     request::{self, RequestError},
+    status::Refusal,
 };
 use crate::{
-    node::{Holding, NameLock, NodeError, Reclaim},
+    linux::unix_nanos,
+    node::{Differences, Held, Holding, NameLock, NodeError, Offer, Reclaim, RemoteView, Round},
     pool::{decode_record, encode_record},
     proto::berth::{self, custodian_server::Custodian, sweeper_server::Sweeper},
-    volume::{Generation, IdType, Location, Owner, Tombstone, Version, Volume, VolumeId},
+    volume::{Bytes, Disposal, Generation, IdType, Location, Owner, Tombstone, Version, Volume, VolumeId},
 };
 
 impl AgentService {
@@ -28,6 +30,35 @@ impl AgentService {
             Ok(self.local.node.exclusively(id, move |lock| step(lock, id, owner.into())).await?)
         };
         self.local.calls.change(method, &order.volume, work).await
+    }
+
+    /// `offer` has the data of `volume` as of `unix_nanos`.
+    fn handover(&self, offer: Offer, volume: &Volume, unix_nanos: u64) -> Result<berth::Handover, NodeError> {
+        let bases = self.local.node.bases(volume.id).into_iter().map(|version| version.0).collect();
+        let differences = Some(berth::ticket::Differences { bases, unix_nanos });
+        let ticket = berth::Ticket { differences, ..reply::ticket(offer, self.transfers.issue(offer)?) };
+        Ok(berth::Handover { ticket: Some(ticket), record: encode_record(volume)? })
+    }
+
+    /// Has `work` take in what another node has handed over.
+    async fn take_in(
+        &self,
+        method: &'static str,
+        berth::Handover { ticket, record }: berth::Handover,
+        work: impl AsyncFnOnce(Volume, RemoteView, Option<Differences>) -> Result<(), Refusal>,
+    ) -> Reply<berth::Done> {
+        let volume = decode_record::<Volume>(&record).map_err(RequestError::from);
+        let subject = volume.as_ref().map(|volume| volume.id.to_string()).unwrap_or_default();
+        let work = async {
+            let volume = Some(volume?)
+                .filter(|it| !it.is_pinned() && it.id.id_type() == IdType::Volume && it.id.is_in(it.pool.as_str()))
+                .ok_or(NodeError::Outdated("it is not one that moves"))?;
+            let mut ticket = ticket.ok_or(NodeError::NeedsTicket(None))?;
+            let (source, secret) = (request::ticket(&ticket)?.0, ticket.secret.clone());
+            let differences = ticket.differences.take().map(|it| self.transfers.differences(source, secret, it));
+            work(volume, self.remote(ticket)?, differences).await.map(done)
+        };
+        self.local.calls.change(method, &subject, work).await
     }
 }
 
@@ -62,34 +93,64 @@ impl Custodian for AgentService {
     }
 
     async fn release(&self, call: Request<berth::Order>) -> Reply<berth::Handover> {
-        let transfers = self.transfers.clone();
+        let agent = self.clone();
         let step = move |lock: &NameLock, id, owner: Owner| {
             let (offer, record) = lock.ready(id)?.release(owner.generation)?;
-            Ok(berth::Handover {
-                ticket: Some(reply::ticket(offer, transfers.issue(offer)?)),
-                record: encode_record(&*record)?,
-            })
+            agent.handover(offer, &record, unix_nanos())
         };
         self.obey("Custodian.Release", call.into_inner(), step).await
     }
 
     async fn adopt(&self, call: Request<berth::Handover>) -> Reply<berth::Done> {
-        let berth::Handover { ticket, record } = call.into_inner();
-        let released = decode_record::<Volume>(&record).map_err(RequestError::from);
-        let subject = released.as_ref().map(|volume| volume.id.to_string()).unwrap_or_default();
+        let node = self.local.node.clone();
+        let adopt = async move |released, remote, differences| Ok(node.adopt(released, remote, differences).await?);
+        self.take_in("Custodian.Adopt", call.into_inner(), adopt).await
+    }
+
+    async fn cut_round(&self, call: Request<berth::RoundRequest>) -> Reply<berth::Handover> {
+        let berth::RoundRequest { volume, generation, version, point_unix_nanos } = call.into_inner();
         let work = async {
-            let released = Some(released?)
-                .filter(|it| !it.is_pinned() && it.id.id_type() == IdType::Volume && it.id.is_in(it.pool.as_str()));
-            self.local
-                .node
-                .adopt(
-                    released.ok_or(NodeError::Outdated("it is not one that moves"))?,
-                    self.remote(ticket.ok_or(NodeError::NeedsTicket(None))?)?,
-                )
-                .await?;
-            Ok(berth::Done {})
+            let held = Held { version: version.map(Version), point_unix_nanos };
+            let (offer, record, time) =
+                self.local.node.cut_round(request::id(&volume)?, Generation(generation), held).await?;
+            Ok(self.handover(offer, &record, time)?)
         };
-        self.local.calls.change("Custodian.Adopt", &subject, work).await
+        self.local.calls.change("Custodian.CutRound", &volume, work).await
+    }
+
+    async fn follow(&self, call: Request<berth::FollowRequest>) -> Reply<berth::Done> {
+        let (berth::FollowRequest { handover, base }, node) = (call.into_inner(), self.local.node.clone());
+        let follow = async move |volume, remote, differences: Option<_>| {
+            let round = Round { volume, remote, differences: differences.ok_or(RequestError::Missing("differences"))? };
+            Ok(node.follow(round, base.map(Version)).await?)
+        };
+        self.take_in("Custodian.Follow", handover.unwrap_or_default(), follow).await
+    }
+
+    async fn end_round(&self, call: Request<berth::RoundRequest>) -> Reply<berth::Done> {
+        let berth::RoundRequest { volume, version, .. } = call.get_ref();
+        let work = async { Ok(self.local.node.end_round(request::id(volume)?, version.map(Version)).await.map(done)?) };
+        self.local.calls.change("Custodian.EndRound", volume, work).await
+    }
+
+    async fn drop_standby(&self, call: Request<berth::DropStandbyRequest>) -> Reply<berth::Done> {
+        let berth::DropStandbyRequest { volume, generation, to_trash } = call.into_inner();
+        let work = async {
+            let (id, disposal) = (request::id(&volume)?, if to_trash { Disposal::Trash } else { Disposal::Erase });
+            let step = move |lock: &NameLock| lock.drop_standby(id, Generation(generation), disposal).map(done);
+            Ok(self.local.node.exclusively(id, step).await?)
+        };
+        self.local.calls.change("Custodian.DropStandby", &volume, work).await
+    }
+
+    async fn promote(&self, call: Request<berth::PromoteRequest>) -> Reply<berth::Done> {
+        let berth::PromoteRequest { volume, generation, size_bytes } = call.into_inner();
+        let work = async {
+            let id = request::id(&volume)?;
+            let step = move |lock: &NameLock| lock.promote(id, Generation(generation), Bytes(size_bytes)).map(done);
+            Ok(self.local.node.exclusively(id, step).await?)
+        };
+        self.local.calls.change("Custodian.Promote", &volume, work).await
     }
 
     async fn replace(&self, call: Request<berth::ReplaceRequest>) -> Reply<berth::Done> {

@@ -76,7 +76,7 @@ pub async fn send(node: Arc<Node>, sender: Sender<Inventory>) -> Result<(), Node
 /// The changes, in messages well under the size limit, and the message that completes them.
 fn messages(node: &Node, revision: u64, updates: Vec<Update>) -> (Vec<Inventory>, Inventory) {
     let (stores, node) = (node.backups.stores.names(), &node.location);
-    let mut closing = Inventory { node: node.to_string(), revision, stores, ..Default::default() };
+    let mut closing = Inventory { node: node.to_string(), revision, stores, makes_rounds: true, ..Default::default() };
     let mut changes = Vec::new();
     for update in updates {
         closing.homes.extend(update.homes.iter().map(ToString::to_string));

@@ -2,6 +2,7 @@
 
 pub mod agent;
 pub mod consent;
+mod digests;
 mod handover;
 mod inventory;
 pub mod transfer;

@@ -24,10 +24,11 @@ use tokio::{
 use tonic::{Code, Status, Streaming};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::digests;
 use crate::{
     cluster::{self, Address, Credentials},
     linux::{self, SysError},
-    node::{Bandwidth, Job, Node, NodeError, Offer, Piece, RemoteView, Sink, Target, View},
+    node::{Bandwidth, Differences, Job, Node, NodeError, Offer, Piece, RemoteView, Since, Sink, Start, Target, View},
     proto::berth::{self, transfer_client::TransferClient},
     volume::{Shape, Version},
 };
@@ -77,7 +78,7 @@ impl Chain {
     }
 }
 
-fn broken(why: impl ToString) -> NodeError {
+pub(super) fn broken(why: impl ToString) -> NodeError {
     NodeError::Transfer(why.to_string())
 }
 
@@ -115,33 +116,54 @@ impl Transfers {
         (issued.elapsed() < TICKET_LIFE).then_some(offer)
     }
 
-    /// Sends only what differs from `base`, if this node has that version.
+    /// Sends only what differs from `theirs`, or from `base` if this node has that version.
     pub async fn send(
         self: Arc<Self>,
         node: Arc<Node>,
         offer: Offer,
-        range: Range<u64>,
-        base: Option<Version>,
+        request: berth::ReadRequest,
+        theirs: Option<Streaming<berth::BlockDigests>>,
         chunks: mpsc::Sender<Result<berth::Chunk, Status>>,
     ) -> Result<(), NodeError> {
         let (_slot, transfers) = (self.sending.slots.acquire().await, self.clone());
         let job = Job::new(&node, self.sending.bandwidth.clone());
         let _hung_up = job.stop.clone().drop_guard();
         node.concurrently(move |node| {
-            let base = base.and_then(|version| offer.base(node, version));
-            let (lane, end) = (&transfers.sending, range.end);
+            let (lane, end) = (&transfers.sending, request.end);
+            let base = request.base.filter(|_| theirs.is_none()).and_then(|version| offer.base(node, Version(version)));
+            let since = match theirs {
+                Some(mut theirs) => Since::Digests(Box::new({
+                    let job = &job;
+                    move || digests::next(&mut theirs, job, end)
+                })),
+                None => base.map_or(Since::Zeros, Since::Snapshot),
+            };
             let mut stream =
                 Outgoing { lane, job: &job, chunks, chain: Chain::default(), base: base.map(Version::of), end };
             lane.run(|| {
-                job.copy(&mut offer.view(node, &job, base), &mut stream, range)?;
+                job.copy(&mut offer.view(node, &job, since), &mut stream, request.start..end)?;
                 stream.send(berth::Chunk { offset: end, ..Default::default() })
             })
         })
         .await
     }
 
+    pub fn differences(
+        self: &Arc<Self>,
+        source: Address,
+        secret: Vec<u8>,
+        offered: berth::ticket::Differences,
+    ) -> Differences {
+        let transfers = self.clone();
+        Differences {
+            bases: offered.bases.into_iter().map(Version).collect(),
+            unix_nanos: offered.unix_nanos,
+            open: Box::new(|start| Box::new(Incoming { transfers, source, secret, start })),
+        }
+    }
+
     pub fn view(self: &Arc<Self>, source: Address, secret: Vec<u8>, shape: Shape, version: Version) -> RemoteView {
-        let view = Box::new(Incoming { transfers: self.clone(), source, secret });
+        let view = Box::new(Incoming { transfers: self.clone(), source, secret, start: Start::Zeros });
         RemoteView {
             shape,
             version,
@@ -196,6 +218,7 @@ struct Incoming {
     transfers: Arc<Transfers>,
     source: Address,
     secret: Vec<u8>,
+    start: Start,
 }
 
 /// Tells `sink` all the while that the view is still at `position`.
@@ -210,21 +233,33 @@ fn wait<T>(event: impl Future<Output = T>, position: u64, sink: Sink) -> Result<
 }
 
 impl Incoming {
-    async fn open(&self, range: &Range<u64>) -> Result<Streaming<berth::Chunk>, cluster::Failure> {
-        let request =
-            berth::ReadRequest { secret: self.secret.clone(), start: range.start, end: range.end, base: None };
-        let channel =
-            timeout(CONNECT_TIMEOUT, cluster::connect_for_bulk(&self.source, &self.transfers.credentials)).await??;
-        Ok(TransferClient::new(channel).read(request).await?.into_inner())
+    fn base(&self) -> Option<u64> {
+        if let Start::Version(version) = self.start { Some(version.0) } else { None }
     }
 
-    fn receive(&self, range: Range<u64>, sink: Sink) -> Result<(), NodeError> {
+    async fn open(
+        &self,
+        range: &Range<u64>,
+        ours: Option<digests::Ours>,
+    ) -> Result<Streaming<berth::Chunk>, cluster::Failure> {
+        let request =
+            berth::ReadRequest { secret: self.secret.clone(), start: range.start, end: range.end, base: self.base() };
+        let channel =
+            timeout(CONNECT_TIMEOUT, cluster::connect_for_bulk(&self.source, &self.transfers.credentials)).await??;
+        let mut client = TransferClient::new(channel);
+        Ok(match ours {
+            Some(ours) => client.read_differences(digests::after(request, ours)).await?.into_inner(),
+            None => client.read(request).await?.into_inner(),
+        })
+    }
+
+    fn receive(&self, range: Range<u64>, ours: Option<digests::Ours>, sink: Sink) -> Result<(), NodeError> {
         let (source, lane) = (&self.source, &self.transfers.receiving);
         let lost =
             |error: &(dyn std::error::Error + 'static)| broken(format!("{source}: {}", cluster::root_cause(error)));
         let (mut chain, mut position) = (Chain::default(), range.start);
         let _slot = wait(lane.slots.acquire(), position, sink)?;
-        let mut stream = wait(self.open(&range), position, sink)?.map_err(|error| lost(error.as_ref()))?;
+        let mut stream = wait(self.open(&range, ours), position, sink)?.map_err(|error| lost(error.as_ref()))?;
         loop {
             let chunk = wait(stream.message(), position, sink)?.map_err(|status| match status.code() {
                 Code::FailedPrecondition => NodeError::CannotCopy(format!("on {source}, {}", status.message())),
@@ -233,6 +268,8 @@ impl Incoming {
             let chunk = chunk.ok_or_else(|| broken("the source stopped early"))?;
             if chain.next(&chunk) != chunk.checksum {
                 return Err(broken(format!("the checksum at offset {} does not match", chunk.offset)));
+            } else if chunk.base != self.base() {
+                return Err(broken("the source no longer has the last round's snapshot"));
             } else if chunk.offset == range.end {
                 return Ok(());
             }
@@ -249,6 +286,9 @@ impl Incoming {
 
 impl View for Incoming {
     fn read(&mut self, range: Range<u64>, sink: Sink) -> Result<(), NodeError> {
-        self.transfers.receiving.run(|| self.receive(range, sink))
+        self.transfers.receiving.run(|| match &self.start {
+            Start::Content(image) => digests::of(image, range.clone(), |ours| self.receive(range, Some(ours), sink)),
+            Start::Zeros | Start::Version(_) => self.receive(range, None, sink),
+        })
     }
 }

@@ -2,13 +2,14 @@
 //!
 //! An order of the controller may come late or twice, so each checks the generation, and none erases what may be the volume.
 
+mod standby;
 mod stored;
 
 use std::{fmt, num::ParseIntError, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Bytes, Digest, Failover, Generation, Location, Owner, Tombstone, Trash, VolumeId};
+use super::{Bytes, Digest, Failover, Generation, Location, Owner, Standby, Tombstone, Trash, VolumeId};
 
 /// Two reads of one version give the same bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -64,12 +65,14 @@ pub enum State {
     Sealed { to: Owner, version: Option<Version> },
     /// Being copied here in a move. Its generation does not count yet.
     Arriving(Progress),
-    /// All of that version is here or, with none, it is a new empty volume. Its generation does not count yet.
+    /// All of that version is here or, with none, it takes a lost volume's place. Its generation does not count yet.
     Arrived(Option<Version>),
     /// The sweeper has ordered its end, so it is gone for all other calls.
     Condemned(Tombstone),
     /// With the state that counts until it is stored under the trash's key.
     Trashed(Box<Trash>, Box<State>),
+    /// With the state that counts under any other id than a standby's.
+    Standby(Box<Standby>, Box<State>),
 }
 
 impl State {
@@ -91,7 +94,14 @@ impl State {
     }
 
     pub fn progress(&self) -> Option<Progress> {
-        if let Self::Copying(progress) | Self::Arriving(progress) = self { Some(*progress) } else { None }
+        match self {
+            Self::Copying(progress) | Self::Arriving(progress) => Some(*progress),
+            _ => self.standby()?.content.progress(),
+        }
+    }
+
+    pub fn standby(&self) -> Option<&Standby> {
+        if let Self::Standby(standby, _) = self { Some(standby) } else { None }
     }
 
     pub fn trash(&self) -> Option<&Trash> {
@@ -165,7 +175,11 @@ impl Status {
     }
 
     pub fn copying(&self, progress: Progress) -> Self {
-        self.to(if let State::Arriving(_) = self.state { State::Arriving(progress) } else { State::Copying(progress) })
+        match &self.state {
+            State::Arriving(_) => self.to(State::Arriving(progress)),
+            State::Standby(standby, _) => self.holding(standby.content.at(progress)),
+            _ => self.to(State::Copying(progress)),
+        }
     }
 
     pub fn copied(&self) -> Self {
@@ -242,9 +256,12 @@ impl Status {
             State::Ready | State::Offered(_) => self.ownership.is_some() && self.generation() < generation,
             State::Arrived(_) => self.generation() == generation,
             State::Sealed { to, .. } => to.generation < generation,
-            State::Copying(_) | State::Failed(_) | State::Arriving(_) | State::Condemned(_) | State::Trashed(..) => {
-                false
-            }
+            State::Copying(_)
+            | State::Failed(_)
+            | State::Arriving(_)
+            | State::Condemned(_)
+            | State::Trashed(..)
+            | State::Standby(..) => false,
         };
         if fits { Ok(self.to_generation(generation, State::Ready)) } else { Err(Misfit::Generation) }
     }
@@ -271,7 +288,14 @@ impl Status {
     }
 
     pub fn trashed(&self, trash: Trash) -> Self {
-        self.to(State::Trashed(trash.into(), self.state.clone().into()))
+        match &self.state {
+            State::Standby(standby, _) => self
+                .of_standby(Standby::clone(standby))
+                .out_of_standby()
+                .trashed(trash)
+                .standing_by(Standby::clone(standby)),
+            before => self.to(State::Trashed(trash.into(), before.clone().into())),
+        }
     }
 
     /// What counts under any other name than the trash's key.

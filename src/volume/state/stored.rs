@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Failover, Generation, Location, Owner, Ownership, Progress, State, Tombstone, Trash, Version};
+use super::{Failover, Generation, Location, Owner, Ownership, Progress, Standby, State, Tombstone, Trash, Version};
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -19,6 +19,8 @@ pub struct Status {
     tombstone: Option<Tombstone>,
     #[serde(skip_serializing_if = "Option::is_none")]
     trash: Option<Box<Trash>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    standby: Option<Box<Standby>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -38,7 +40,7 @@ enum Phase {
 }
 
 impl From<Status> for super::Status {
-    fn from(Status { filling, failure, lent, custody, tombstone, trash }: Status) -> Self {
+    fn from(Status { filling, failure, lent, custody, tombstone, trash, standby }: Status) -> Self {
         let phase = custody.as_ref().map_or(Phase::Owned, |custody| custody.phase.clone());
         let state = match (tombstone, failure, filling, phase) {
             (Some(tombstone), ..) => State::Condemned(tombstone),
@@ -49,8 +51,9 @@ impl From<Status> for super::Status {
             (.., Phase::Leaving(to)) => State::Sealed { to, version: lent },
             (.., Phase::Owned) => lent.map_or(State::Ready, State::Offered),
         };
+        let state = trash.into_iter().fold(state, |before, trash| State::Trashed(trash, before.into()));
         Self {
-            state: trash.into_iter().fold(state, |before, trash| State::Trashed(trash, before.into())),
+            state: standby.into_iter().fold(state, |other, standby| State::Standby(standby, other.into())),
             ownership: custody.map(|Custody { failover, generation, origin, .. }| Ownership {
                 failover,
                 generation,
@@ -74,6 +77,9 @@ impl From<super::Status> for Status {
             State::Condemned(tombstone) => stored.tombstone = Some(tombstone),
             State::Trashed(trash, before) => {
                 return Self { trash: Some(trash), ..super::Status { state: *before, ownership }.into() };
+            }
+            State::Standby(standby, other) => {
+                return Self { standby: Some(standby), ..super::Status { state: *other, ownership }.into() };
             }
         }
         let custody = |Ownership { failover, generation, origin }| Custody { failover, generation, phase, origin };

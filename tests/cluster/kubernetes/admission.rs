@@ -30,7 +30,7 @@ fn confinement(nodes: &str) -> Value {
 }
 
 /// The nodes in the last requirement of its first term. Empty if it has none.
-fn place(lab: &Lab, pod: &Value) -> String {
+pub fn place(lab: &Lab, pod: &Value) -> String {
     let admitted = admit(lab, pod).unwrap();
     let last = admitted.pointer(&format!("{TERMS}/0/matchExpressions")).and_then(|all| all.as_array()?.last());
     last.map(|it| {
@@ -40,7 +40,7 @@ fn place(lab: &Lab, pod: &Value) -> String {
 }
 
 #[track_caller]
-fn await_place(lab: &Lab, pod: &Value, nodes: &str) {
+pub fn await_place(lab: &Lab, pod: &Value, nodes: &str) {
     eventually(&format!("the pod is placed on {nodes}"), || place(lab, pod) == nodes);
 }
 

@@ -8,7 +8,7 @@ use super::Lab;
 use crate::support::*;
 
 #[test]
-fn a_guard_stays_until_the_volumes_of_evicted_pods_have_arrived() {
+fn a_guard_stays_until_all_unpinned_volumes_have_arrived_elsewhere() {
     let lab = Lab::start(&["64Mi", "64Mi"], &["--guard-template", "guard"]);
     lab.api.create(
         "/api/v1/namespaces/default/podtemplates",
@@ -36,11 +36,14 @@ fn a_guard_stays_until_the_volumes_of_evicted_pods_have_arrived() {
         lab.nodes[0].unmount(at);
         lab.api.delete(PODS, name);
     };
+    let pinned = lab.provision("pinned", 4, "pinned", "a");
+    let gone = lab.provision("gone", 4, "durability", "a");
+    eventually("a volume that no pod uses has a guard", || guards("a").len() == 1);
+    lab.controller.delete(&gone.1).unwrap();
+    eventually("a node with no such volume has none", || guards("a").is_empty());
+
     let [idle, followed, stranded] =
         ["idle", "followed", "stranded"].map(|name| lab.provision(name, 4, "durability", "a"));
-    stop("idle", &start("idle", 0, &idle));
-    eventually("a node at rest has no guard", || guards("a").is_empty());
-
     let (first, second) = (start("followed", 0, &followed), start("stranded", 0, &stranded));
     write_data(&second.target, 1).unwrap();
     let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": guards("a")[0]}});
@@ -57,7 +60,7 @@ fn a_guard_stays_until_the_volumes_of_evicted_pods_have_arrived() {
     stop("stranded", &second);
     start("followed", 1, &followed);
     eventually("the guard has gone", || guards("a").is_empty());
-    assert_eq!(lab.nodes[0].ids(), [idle.1.as_str()]);
+    assert_eq!((lab.nodes[0].ids(), lab.nodes[1].ids().contains(&idle.1)), (vec![pinned.1], true));
     assert_data(&start("stranded", 1, &stranded).target, 1);
 }
 

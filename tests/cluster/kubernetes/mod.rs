@@ -3,11 +3,13 @@
 mod admission;
 mod backups;
 mod conflicts;
+mod drains;
 mod failover;
 mod guards;
 mod monitoring;
 mod move_checks;
 mod moves;
+mod standbys;
 mod sweeper;
 
 use std::ops::{Deref, DerefMut};
@@ -46,10 +48,17 @@ impl DerefMut for Lab {
 
 impl Lab {
     fn start(sizes: &[&str], flags: &[&str]) -> Self {
-        let mut cluster = Cluster::start(sizes);
+        Self::around(Cluster::start(sizes), flags)
+    }
+
+    fn on_xfs(sizes: &[&str], flags: &[&str]) -> Self {
+        Self::around(Cluster::on_xfs(sizes), flags)
+    }
+
+    fn around(mut cluster: Cluster, flags: &[&str]) -> Self {
         let (api, trap) = (ApiServer::start(&cluster.controller.path("")), Trap::default());
-        NAMES[..sizes.len()].iter().for_each(|node| api.add_node(node));
-        let proxies: Vec<_> = (0..sizes.len()).map(|node| trap.before(&cluster, node)).collect();
+        NAMES[..cluster.nodes.len()].iter().for_each(|node| api.add_node(node));
+        let proxies: Vec<_> = (0..cluster.nodes.len()).map(|node| trap.before(&cluster, node)).collect();
         let peers = proxies.iter().map(|proxy| proxy.address.as_str()).collect::<Vec<_>>().join(",");
         cluster.controller.args.clear();
         let own = [
@@ -97,7 +106,11 @@ impl Lab {
 
     /// Writes to the volume on `a`, and kills the controller after this step of its move to `b`.
     fn interrupt_move(&mut self, volume: &(Spec, String), step: &str) {
-        self.fill(0, volume, 1);
+        self.interrupt_move_with(volume, step, 1);
+    }
+
+    fn interrupt_move_with(&mut self, volume: &(Spec, String), step: &str, seed: u8) {
+        self.fill(0, volume, seed);
         self.trap.arm(step, true);
         let (client, at) = (Client::clone(&self.nodes[1]), self.at(1, volume));
         std::thread::spawn(move || client.stage(&at));

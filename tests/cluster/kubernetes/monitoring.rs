@@ -22,7 +22,7 @@ fn expressions(value: &Value) -> Vec<String> {
 fn every_query_finds_its_metrics() {
     let [controller, a, b, webhook, prometheus] = [(); 5].map(|()| new_address());
     let mut lab = Lab::start(
-        &["64Mi", "64Mi"],
+        &["128Mi", "128Mi"],
         &["--metrics-listen", &controller, "--webhook", "berth", "--webhook-listen", &webhook],
     );
     let cgroup = Cgroup::new(&lab.controller.sandbox);
@@ -44,6 +44,7 @@ fn every_query_finds_its_metrics() {
         ("iops", "5000"),
         ("throughput", "100Mi"),
         ("failover", "durability"),
+        ("standbyEvery", "1h"),
     ];
     let spec = claim.iter().fold(Spec::new(name, "ext4", 16 * MI), |spec, (key, value)| spec.with(key, value));
     let volume = lab.controller.create_patiently(&spec.clone().on(&["a"], &[])).unwrap();

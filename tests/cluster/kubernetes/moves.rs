@@ -195,15 +195,19 @@ fn the_client_moves_a_volume_that_no_pod_uses() {
     let refusal =
         |name, node| String::from_utf8(lab.controller.berth(&["volume", "move", name, "--to", node]).stderr).unwrap();
     assert!(refusal("pinned", "b").contains("is pinned to its node") && refusal("data", "c").contains("no room"));
+    // The call that moves at once refuses a volume in use.
+    let request = own::MoveRequest { volume: volume.1.clone(), node: "a".into() };
+    let move_at_once = || lab.controller.call_raw::<_, own::Done>("/berth.v1.Admin/MoveVolume", request.clone());
+    let is_in_use = || move_at_once().is_err_and(|status| status.message().contains("default/user"));
     lab.api.create(PODS, pod("user", &["data"]));
-    eventually("the pod is known", || refusal("data", "a").contains("default/user"));
+    eventually("the pod is known", is_in_use);
     // The pod of a later claim with the same name has no hold on it.
     lab.api.patch(PVS, "data/status", json!({"status": {"phase": "Released"}}));
-    eventually("the volume is free", || refusal("data", "a").is_empty());
+    eventually("the volume is free", || move_at_once().is_ok());
     lab.api.patch(PVS, "data/status", json!({"status": {"phase": "Bound"}}));
-    eventually("it is in use again", || refusal("data", "a").contains("default/user"));
+    eventually("it is in use again", is_in_use);
     lab.api.delete(PODS, "user");
-    eventually("the pod has gone", || refusal("data", "a").is_empty());
+    eventually("the pod has gone", || move_at_once().is_ok());
 
     assert_eq!(lab.controller.json(&["volume", "move", "data", "--to", "b"])["node"], "b");
     let held = |node| {

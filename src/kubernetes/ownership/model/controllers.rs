@@ -28,7 +28,8 @@ pub fn index(node: &Location) -> usize {
 pub enum Task {
     Idle,
     Observing(Round),
-    /// With the owner as it was read, until the PersistentVolume is written, and the node that was found lost.
+    /// With the owner as it was read, until the PersistentVolume is written, and that node if it was found lost
+    /// and its last writes may be given up.
     Ordering {
         read: Option<Owner>,
         orders: Vec<Order>,
@@ -57,6 +58,7 @@ pub struct Round {
 #[derive(Clone, Debug, PartialEq, Hash)]
 pub struct View {
     pub copies: Vec<Option<Copy>>,
+    pub standbys: Vec<Option<Copy>>,
     /// As after a restart of the controller.
     pub unheard: Option<usize>,
 }
@@ -74,15 +76,19 @@ pub fn lost_node(answer: &(Question, bool)) -> Option<usize> {
 
 impl Round {
     fn observed(&self, failover: Failover) -> Option<Observed> {
-        let (owner, View { copies, unheard }) = (self.owner.clone()?, self.reports.as_ref()?);
-        let copies = copies.iter().enumerate().filter_map(|(node, copy)| Some(copy.as_ref()?.report(&location(node))));
-        let copies: Vec<_> = copies.collect();
+        let (owner, View { copies, standbys, unheard }) = (self.owner.clone()?, self.reports.as_ref()?);
+        let [copies, standbys] = [copies, standbys].map(|all| {
+            let reports =
+                all.iter().enumerate().filter_map(|(node, copy)| Some(copy.as_ref()?.report(&location(node))));
+            reports.collect::<Vec<_>>()
+        });
         let in_reach: Vec<_> = copies.iter().map(|it| it.holder.clone()).collect();
         let claims = copies.iter().filter(|copy| copy.is_claimed());
         let nodes: Vec<_> = claims.map(|copy| copy.holder.clone()).collect();
         let reports = Reports {
             conflict: (nodes.len() > 1).then_some(Conflict { id: id(), nodes, owner: None }),
             copies,
+            standbys,
             in_reach,
             has_heard_all: unheard.is_none(),
             has_heard_owner: *unheard != Some(index(&owner.node)),
@@ -106,20 +112,21 @@ impl Round {
 
     /// What follows for any of the goals. A round that fails is like one that is cut off, so it adds nothing.
     pub fn options(&self, failover: Failover, nodes: usize) -> Vec<Next> {
-        let Some(seen) = self.observed(failover) else { return Vec::new() };
+        let Some((seen, owner)) = self.observed(failover).zip(self.owner.clone()) else { return Vec::new() };
         let goals =
             (0..nodes).map(|node| Goal::BringTo(location(node))).chain([Goal::RetireOldCopies, Goal::ConcludeMove]);
         let mut options = Vec::new();
-        for goal in goals {
+        for goal in goals.chain((!seen.reports.substitutes(&owner).is_empty()).then_some(Goal::Promote)) {
             let next = match next_step(&goal, &seen) {
                 Step::AskNode(node) => Next::AskNode(index(&node)),
                 Step::AskApi(question) => Next::AskApi(question),
                 Step::Repair(mut orders) | Step::Advance(mut orders) => {
                     orders.retain(|order| !matches!(order, Order::Announce { .. } | Order::Refuse(_)));
                     let swaps = !self.is_outdated && orders.iter().any(|it| matches!(it, Order::Record(_)));
-                    let (read, lost) =
-                        (self.owner.clone().filter(|_| swaps), self.answers.iter().rev().find_map(lost_node));
-                    Next::Become(Task::Ordering { read, orders, released: None, lost: lost.filter(|_| swaps) }.into())
+                    let accepts_loss = failover == Failover::Availability || goal == Goal::Promote;
+                    let lost = self.answers.iter().filter_map(lost_node).find(|node| *node == index(&owner.node));
+                    let (read, lost) = (swaps.then(|| owner.clone()), lost.filter(|_| swaps && accepts_loss));
+                    Next::Become(Task::Ordering { read, orders, released: None, lost }.into())
                 }
                 Step::Mark(owner) if self.is_outdated || self.cut_off[index(&owner.node)] => continue,
                 Step::Mark(owner) => Next::Become(Task::Marking(owner).into()),

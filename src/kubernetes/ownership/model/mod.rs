@@ -66,7 +66,7 @@ struct World {
     nodes: Vec<Shared<Node>>,
     /// The PersistentVolume's annotations.
     owner: Owner,
-    /// What a pod must find: the last write, or the empty volume of a failover that was allowed.
+    /// What a pod must find: the last write, or what a failover that was allowed has put in its place.
     newest: Version,
     has_served_old_data: bool,
     writes: u64,
@@ -92,7 +92,18 @@ struct Bounds {
     writes: u64,
     /// Whether reports may lack a node, or be older or newer than the read of the PersistentVolume.
     reports_lag: bool,
+    has_standby: bool,
 }
+
+impl Bounds {
+    fn first_copy(&self) -> Copy {
+        let (status, birth) = (Status::new(self.failover, location(0)), Generation::FIRST);
+        Copy { status, data: Version(0), birth, asks_for_standby: self.has_standby, has_point: false }
+    }
+}
+
+/// The data of the empty volumes starts here. Below, a later write has a higher number.
+const EMPTY: u64 = 100;
 
 /// What one controller's step leads to.
 type Outcomes = Vec<(Shared<World>, Shared<Task>)>;
@@ -128,23 +139,30 @@ impl World {
     }
 
     /// `None` if the order fails.
-    fn obey(&mut self, order: &Order, read: Option<&Owner>, lost: Option<usize>, failover: Failover) -> Option<()> {
+    fn obey(&mut self, order: &Order, read: Option<&Owner>, lost: Option<usize>, bounds: Bounds) -> Option<()> {
+        let failover = bounds.failover;
         match order {
             Order::Record(owner) if read == Some(&self.owner) => {
-                let may_start_empty = failover == Failover::Availability && lost == Some(index(&self.owner.node));
+                let may_lose_data = lost == Some(index(&self.owner.node));
                 self.owner = owner.clone();
-                let empty =
-                    self.owners_copy().filter(|it| may_start_empty && *it.status.state() == State::Arrived(None));
-                self.newest = empty.map_or(self.newest, |empty| empty.data);
+                let is_allowed = |it: &&Copy| {
+                    it.is_promoted()
+                        || (failover == Failover::Availability && *it.status.state() == State::Arrived(None))
+                };
+                self.newest =
+                    self.owners_copy().filter(|_| may_lose_data).filter(is_allowed).map_or(self.newest, |it| it.data);
                 Some(())
             }
             Order::Seal { node, version, to } => self.on(index(node), |node| node.seal(*version, to)),
             Order::Retire { node, owner } => self.on(index(node), |node| node.retire(owner)),
             Order::Confirm(owner) => self.on(index(&owner.node), |node| node.confirm(owner.generation)),
             Order::Replace(Owner { node: here, generation }) => {
-                let status = Status::new(failover, location(0)).replacing(*generation);
-                let empty = Copy { status, data: Version(100 + generation.0), birth: *generation };
-                self.on(index(here), |node| node.replace(here, empty))
+                let first = bounds.first_copy();
+                let (status, data) = (first.status.replacing(*generation), Version(EMPTY + generation.0));
+                self.on(index(here), |node| node.replace(here, Copy { status, data, birth: *generation, ..first }))
+            }
+            Order::Promote(Owner { node: here, generation }) => {
+                self.on(index(here), |node| node.promote(here, *generation))
             }
             Order::Record(_) | Order::Copy { .. } | Order::Announce { .. } | Order::Refuse(_) => None,
         }
@@ -178,13 +196,17 @@ impl Handover {
             add(&|round| round.owner = Some(world.owner.clone()));
         }
         if round.reports.is_none() {
-            let holders = (0..world.nodes.len()).filter(|node| world.nodes[*node].copy.is_some());
+            let holders = (0..world.nodes.len())
+                .filter(|node| world.nodes[*node].copy.is_some() || world.nodes[*node].standby.is_some());
             for unheard in holders.filter(|_| self.bounds.reports_lag).map(Some).chain([None]) {
-                let heard =
-                    |(node, state): (usize, &Shared<Node>)| state.outside().copy.filter(|_| Some(node) != unheard);
-                let copies: Vec<_> = world.nodes.iter().enumerate().map(heard).collect();
+                let heard = |(node, state): (usize, &Shared<Node>)| {
+                    let Node { copy, standby, .. } =
+                        if Some(node) == unheard { Node::default() } else { state.outside() };
+                    (copy, standby)
+                };
+                let (copies, standbys): (Vec<_>, Vec<_>) = world.nodes.iter().enumerate().map(heard).unzip();
                 add(&|round| {
-                    round.reports = Some(View { copies: copies.clone(), unheard });
+                    round.reports = Some(View { copies: copies.clone(), standbys: standbys.clone(), unheard });
                     if !self.bounds.reports_lag {
                         round.owner = Some(world.owner.clone());
                     }
@@ -246,7 +268,7 @@ impl Handover {
                         world.on(index(to), |node| node.adopt(to, released)).map(|()| then(rest, None))
                     }
                     (Some((order, rest)), _) => {
-                        let is_done = world.obey(order, read.as_ref(), *lost, self.bounds.failover).is_some();
+                        let is_done = world.obey(order, read.as_ref(), *lost, self.bounds).is_some();
                         (is_done || matches!(order, Order::Retire { .. })).then(|| then(rest, None))
                     }
                     (None, _) => None,
@@ -267,7 +289,7 @@ impl Handover {
         outcomes
     }
 
-    /// What nodes do by themselves.
+    /// What nodes do by themselves, and rounds, which any controller may have ordered at any time.
     fn events(&self, before: &World) -> Outcomes {
         let mut outcomes = Vec::new();
         for node in 0..before.nodes.len() {
@@ -275,6 +297,16 @@ impl Handover {
             for event in [Node::finish_copy, unstage] {
                 let mut world = before.clone();
                 outcomes.extend(world.on(node, event).map(|()| (world.into(), self.idle.clone())));
+            }
+            for (from, volume) in
+                before.nodes.iter().enumerate().filter_map(|(from, it)| Some((from, it.copy.as_ref()?)))
+            {
+                let mut world = before.clone();
+                outcomes.extend(
+                    world
+                        .on(node, |node| node.follow(location(from), volume))
+                        .map(|()| (world.into(), self.idle.clone())),
+                );
             }
         }
         outcomes
@@ -296,9 +328,9 @@ impl Model for Handover {
     type Action = Everything;
 
     fn init_states(&self) -> Vec<Everything> {
-        let (status, data) = (Status::new(self.bounds.failover, location(0)), Version(0));
-        let mut nodes = vec![Shared::from(Node::default()); self.bounds.nodes];
-        nodes[0] = Node { copy: Some(Copy { status, data, birth: Generation::FIRST }), ..Node::default() }.into();
+        let (first, mut nodes) = (self.bounds.first_copy(), vec![Shared::from(Node::default()); self.bounds.nodes]);
+        let data = first.data;
+        nodes[0] = Node { copy: Some(first), ..Node::default() }.into();
         let owner = Owner { node: location(0), generation: Generation::FIRST };
         let world =
             World { nodes, owner, newest: data, has_served_old_data: false, writes: 0, lost: None, is_marked: false };
@@ -366,6 +398,16 @@ impl Model for Handover {
             Property::<Self>::always("the owner has all of the newest data", |_, Everything { world, .. }| {
                 world.owners_copy().is_some_and(|it| it.data == world.newest && it.status.state().progress().is_none())
             }),
+            Property::<Self>::always(
+                "rounds overwrite nothing that the volume lacks",
+                |_, Everything { world, .. }| {
+                    let written = |copy: &Copy| Some(copy.data.0).filter(|data| *data < EMPTY);
+                    let is_newer = |it: &Copy| {
+                        world.owners_copy().is_some_and(|own| own.birth == it.birth && written(it) > written(own))
+                    };
+                    !world.nodes.iter().filter_map(|node| node.standby.as_ref()).any(is_newer)
+                },
+            ),
             Property::<Self>::sometimes("a moved volume is used", |_, now| {
                 now.world.is_staged_with(|copy| copy.birth == Generation::FIRST) && !now.world.nodes[0].is_staged
             }),
@@ -373,6 +415,11 @@ impl Model for Handover {
         if self.bounds.failover == Failover::Availability {
             properties.push(Property::<Self>::sometimes("a replaced volume is used", |_, now| {
                 now.world.is_staged_with(|copy| copy.birth > Generation::FIRST)
+            }));
+        }
+        if self.bounds.has_standby {
+            properties.push(Property::<Self>::sometimes("a standby is promoted", |_, now| {
+                now.world.owners_copy().is_some_and(Copy::is_promoted)
             }));
         }
         properties
@@ -394,8 +441,15 @@ fn check(usual: Bounds, deeper: Bounds) {
     checker.assert_properties();
 }
 
-const MOVE: Bounds =
-    Bounds { failover: Failover::Durability, nodes: 2, controllers: 2, generations: 2, writes: 1, reports_lag: true };
+const MOVE: Bounds = Bounds {
+    failover: Failover::Durability,
+    nodes: 2,
+    controllers: 2,
+    generations: 2,
+    writes: 1,
+    reports_lag: true,
+    has_standby: false,
+};
 const FAILOVER: Bounds =
     Bounds { failover: Failover::Availability, generations: 3, writes: 0, reports_lag: false, ..MOVE };
 
@@ -419,4 +473,16 @@ fn a_volume_goes_back_and_forth() {
 fn a_third_node_competes() {
     let bounds = Bounds { nodes: 3, controllers: 1, ..FAILOVER };
     check(bounds, Bounds { writes: 1, ..bounds });
+}
+
+#[test]
+fn two_controllers_race_over_a_promotion() {
+    let bounds = Bounds { failover: Failover::Durability, has_standby: true, ..FAILOVER };
+    check(bounds, Bounds { writes: 1, ..bounds });
+}
+
+#[test]
+fn a_volume_and_its_standby_change_places() {
+    let bounds = Bounds { controllers: 1, generations: 4, writes: 2, reports_lag: true, has_standby: true, ..FAILOVER };
+    check(bounds, Bounds { generations: 6, ..bounds });
 }

@@ -1,8 +1,12 @@
 //! The nodes of the model. Each step is a real transition of `Status`, in the order that an agent takes them.
 
+use super::controllers::location;
 use crate::{
-    cluster::{CopyState, Holding, VolumeReport},
-    volume::{Bytes, Disposal, Generation, IdType, Location, Map, Owner, State, Status, Version, VolumeId},
+    cluster::{CopyState, Following, Holding, VolumeReport},
+    volume::{
+        Bytes, Content, Disposal, Generation, IdType, Location, Map, Owner, Point, Standby, State, Status, Version,
+        VolumeId,
+    },
 };
 
 #[derive(Clone, Debug, PartialEq, Hash)]
@@ -10,20 +14,27 @@ pub struct Copy {
     pub status: Status,
     /// Each write makes new data, and equal data is one version.
     pub data: Version,
-    /// The generation that it was made empty as.
+    /// The generation that it was made empty or was promoted as.
     pub birth: Generation,
+    pub asks_for_standby: bool,
+    /// Its record has the time of its data.
+    pub has_point: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Hash)]
 pub struct Node {
     /// The trash does not count.
     pub copy: Option<Copy>,
+    /// Only a whole one counts, so a round is one step.
+    pub standby: Option<Copy>,
     pub gone: Option<Owner>,
     pub is_staged: bool,
 }
 
-pub fn parameters(status: &Status) -> Map {
-    status.ownership().map(|it| ("failover".into(), it.failover.name().into())).into_iter().collect()
+/// No decision depends on a point's version or time.
+fn standby_of(owner: Owner, birth: Generation) -> Standby {
+    let content = Content::Whole(Point { version: Version(0), unix_nanos: 0, round_millis: 0 });
+    Standby { owner, volume_created_unix_nanos: birth.0, content }
 }
 
 pub fn id() -> VolumeId {
@@ -31,6 +42,20 @@ pub fn id() -> VolumeId {
 }
 
 impl Copy {
+    fn parameters(&self) -> Map {
+        let failover = self.status.ownership().map(|it| ("failover", it.failover.name()));
+        let all = failover.into_iter().chain(self.asks_for_standby.then_some(("standbyEvery", "10s")));
+        all.map(|(key, value)| (key.into(), value.into())).collect()
+    }
+
+    pub fn is_promoted(&self) -> bool {
+        self.has_point && *self.status.state() == State::Arrived(None)
+    }
+
+    fn as_standby(&self) -> Option<&Standby> {
+        self.status.state().standby()
+    }
+
     pub fn report(&self, holder: &Location) -> VolumeReport {
         let (state, version) = match self.status.state().clone() {
             State::Ready => (CopyState::Ready, None),
@@ -38,6 +63,9 @@ impl Copy {
             State::Sealed { to, version } => (CopyState::Sealed(to), version),
             State::Arriving(progress) => (CopyState::Arriving(Default::default()), progress.version),
             State::Arrived(version) => (CopyState::Arrived, version),
+            State::Standby(standby, _) => {
+                (CopyState::Standby(Following { owner: standby.owner, progress: None, round_millis: 0 }.into()), None)
+            }
             other => panic!("no handover leads to {other:?}"),
         };
         VolumeReport {
@@ -46,8 +74,9 @@ impl Copy {
             state,
             generation: self.status.generation(),
             version,
-            context: Some(parameters(&self.status).into()),
-            parameters: parameters(&self.status).into(),
+            point_unix_nanos: self.has_point.then_some(0),
+            context: Some(self.parameters().into()),
+            parameters: self.parameters().into(),
             created_unix_nanos: self.birth.0,
             ..VolumeReport::blank(id(), holder)
         }
@@ -57,14 +86,18 @@ impl Copy {
 /// Each returns `None` where an agent refuses.
 impl Node {
     pub fn holding(&self, holder: &Location) -> Holding {
-        let gone = self.gone.clone().map_or(Holding::Nothing, Holding::Gone);
+        // The pool where the volume was made goes by its note alone.
+        let followed = self.standby.as_ref().and_then(Copy::as_standby).filter(|_| *holder != location(0));
+        let gone = self.gone.iter().chain(followed.map(|standby| &standby.owner)).max_by_key(|owner| owner.generation);
+        let gone = gone.cloned().map_or(Holding::Nothing, Holding::Gone);
         self.copy.as_ref().map_or(gone, |copy| Holding::Copy(copy.report(holder).into()))
     }
 
     /// Without what a controller cannot see, so that rounds which saw the same are one state.
     pub fn outside(&self) -> Self {
-        let copy = self.copy.clone().map(|copy| Copy { data: Version(0), ..copy });
-        Self { gone: self.gone.clone().filter(|_| copy.is_none()), copy, is_staged: false }
+        let [copy, standby] =
+            [&self.copy, &self.standby].map(|it| it.clone().map(|it| Copy { data: Version(0), ..it }));
+        Self { gone: self.gone.clone().filter(|_| copy.is_none()), copy, standby, is_staged: false }
     }
 
     pub fn status(&self) -> Option<&Status> {
@@ -93,7 +126,36 @@ impl Node {
 
     pub fn adopt(&mut self, here: &Location, released: &Copy) -> Option<()> {
         let status = released.status.arriving(released.data, Bytes(1));
-        self.take_in(here, Some(released.data), Copy { status, ..released.clone() })
+        let arriving = Copy { status, has_point: released.asks_for_standby, ..released.clone() };
+        let is_new = self.take_in(here, Some(released.data), arriving)?;
+        // A standby gets the data as its last round, and arrives whole.
+        let last_round =
+            |standby: &mut Copy| standby.as_standby().is_some_and(|it| it.obeys(released.status.generation()));
+        if is_new && self.standby.take_if(last_round).is_some() { self.finish_copy() } else { Some(()) }
+    }
+
+    /// A round from a node that takes its copy for the volume, rightly or not.
+    pub fn follow(&mut self, from: Location, volume: &Copy) -> Option<()> {
+        let generation = volume.status.generation();
+        let obeys = self.standby.as_ref().and_then(Copy::as_standby).is_none_or(|it| it.obeys(generation));
+        let status = volume.status.of_standby(standby_of(Owner { node: from, generation }, volume.birth));
+        (obeys && self.copy.is_none() && volume.asks_for_standby && volume.status.allows_release(generation))
+            .then(|| self.standby = Some(Copy { status, has_point: true, ..volume.clone() }))
+    }
+
+    pub fn promote(&mut self, here: &Location, generation: Generation) -> Option<()> {
+        if let Some(copy) = &mut self.copy {
+            if copy.has_point && matches!(copy.status.state(), State::Arrived(_)) {
+                (copy.status, copy.birth) = (copy.status.promoted(generation).ok()?, generation);
+                return Some(());
+            }
+            copy.status.allows_replacement(generation).then_some(())?;
+        }
+        let standby =
+            self.standby.clone().filter(|it| it.as_standby().is_some_and(|it| it.allows_promotion(generation)))?;
+        let promoted = Copy { status: standby.status.replacing(generation), birth: generation, ..standby };
+        self.take_in(here, None, promoted)?.then(|| self.standby = None);
+        Some(())
     }
 
     pub fn finish_copy(&mut self) -> Option<()> {
@@ -102,35 +164,44 @@ impl Node {
 
     pub fn replace(&mut self, here: &Location, empty: Copy) -> Option<()> {
         let is_allowed = self.status().is_none_or(|status| status.allows_replacement(empty.birth));
-        is_allowed.then(|| self.take_in(here, None, empty))?
+        is_allowed.then(|| self.take_in(here, None, empty))?.map(drop)
     }
 
-    fn take_in(&mut self, here: &Location, version: Option<Version>, new: Copy) -> Option<()> {
+    /// False if that very copy is here already.
+    fn take_in(&mut self, here: &Location, version: Option<Version>, new: Copy) -> Option<bool> {
         let generation = new.status.generation();
         if let Some(status) = self.status() {
-            let Some(disposal) = status.make_way(generation, version).ok()? else { return Some(()) };
+            let Some(disposal) = status.make_way(generation, version).ok()? else { return Some(false) };
             self.dispose(disposal, Owner { node: here.clone(), generation })?;
         }
         self.copy = Some(new);
-        Some(())
+        Some(true)
     }
 
     pub fn seal(&mut self, version: Version, to: &Owner) -> Option<()> {
-        self.change(|status| status.sealed(version, to.clone()).ok())
+        self.change(|status| status.sealed(version, to.clone()).ok())?;
+        self.copy.as_mut().map(|copy| copy.has_point = copy.asks_for_standby)
     }
 
     pub fn confirm(&mut self, generation: Generation) -> Option<()> {
         self.change(|status| status.confirmed(generation).ok())?;
         self.gone = None;
-        Some(())
+        self.copy.as_mut().map(|copy| copy.has_point = false)
     }
 
     pub fn retire(&mut self, owner: &Owner) -> Option<()> {
-        self.dispose(self.status()?.retirement(owner.generation, false).ok()?, owner.clone())
+        let copy = self.copy.clone()?;
+        let disposal = copy.status.retirement(owner.generation, false).ok()?;
+        if !copy.has_point || self.standby.is_some() || copy.status.version_for_standby(owner).is_none() {
+            return self.dispose(disposal, owner.clone());
+        }
+        let status = copy.status.of_standby(standby_of(owner.clone(), copy.birth));
+        (self.copy, self.standby, self.gone) = (None, Some(Copy { status, ..copy }), Some(owner.clone()));
+        Some(())
     }
 
     fn dispose(&mut self, disposal: Disposal, owner: Owner) -> Option<()> {
-        if disposal == Disposal::Trash {
+        if disposal == Disposal::Trash || self.copy.as_ref().is_some_and(Copy::is_promoted) {
             self.change(|status| Some(status.superseded(owner.clone())))?;
             self.gone = Some(owner);
         }

@@ -1,0 +1,111 @@
+//! What unpinned volumes take on another node, and whether it has that.
+
+use super::Placer;
+use crate::{
+    cluster::VolumeReport,
+    kubernetes::caches::Pv,
+    volume::{Bytes, IdType, Location, Needs, PoolName, Provisioning, VolumeId, placement_of},
+};
+
+/// An unpinned volume, and what it takes on another node.
+pub(super) struct Load {
+    pub owner: Option<Location>,
+    pool: PoolName,
+    provisioning: Provisioning,
+    pub size: Bytes,
+    needs: Needs,
+    /// The room that nodes have set aside for it: in a copy that is arriving, a standby or an old copy.
+    set_aside: Vec<(Location, Bytes)>,
+    /// With the time of each one's data.
+    pub standbys: Vec<(Location, Option<u64>)>,
+    pub move_to: Option<Location>,
+    pub passed_over: Option<Location>,
+}
+
+impl Load {
+    pub fn set_aside_on(&self, node: &Location) -> Option<Bytes> {
+        let its = self.set_aside.iter().filter(|(holder, _)| holder == node).map(|(_, size)| *size);
+        its.chain((self.owner.as_ref() == Some(node)).then_some(self.size)).max()
+    }
+}
+
+/// How much of `loads` has a standby on `node`, and the time of the oldest of those.
+pub(super) fn standing_by(node: &Location, loads: &[Load]) -> (Bytes, Option<u64>) {
+    let on_node = |load: &Load| Some((load.size, load.standbys.iter().find(|(holder, _)| holder == node)?.1));
+    let (sizes, times): (Vec<_>, Vec<_>) = loads.iter().filter_map(on_node).unzip();
+    (sizes.into_iter().fold(Bytes(0), Bytes::plus), times.into_iter().min().flatten())
+}
+
+/// Why a node cannot take volumes.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Lack {
+    Room(Bytes, String),
+    Other(String),
+}
+
+impl Placer {
+    pub(super) fn load_of(&self, pv: &Pv) -> Load {
+        let reports = self.owners.reports(pv);
+        let (owner, first) = (reports.likely_owner(pv).map(|owner| owner.node), reports.copies.first());
+        let placement = |it: &VolumeReport| placement_of(&it.parameters).unwrap_or_default();
+        let (pool, provisioning) = first.map_or_else(|| placement_of(&pv.context).unwrap_or_default(), placement);
+        // What a failover has left behind serves for nothing.
+        let is_same_volume =
+            |copy: &&VolumeReport| first.is_none_or(|it| it.created_unix_nanos == copy.created_unix_nanos);
+        let standbys: Vec<_> = reports.standbys.iter().filter(is_same_volume).collect();
+        let directory = self.cluster.directory();
+        let trash = pv.id.into_iter().flat_map(|id| directory.all(VolumeId::range_of(IdType::Trash, id.name_digest())));
+        let bases = trash.filter(is_same_volume).filter(|old| old.sealed_copy_of() == pv.id);
+        let in_place = bases.chain(standbys.iter().copied()).filter(|it| placement(it).1 == provisioning);
+        let in_place = in_place.filter(|it| directory.makes_rounds(&it.holder));
+        let set_aside = reports.copies.iter().filter(|copy| copy.is_incoming()).chain(in_place);
+        let set_aside = set_aside.filter(|it| directory.reaches(&it.holder)).map(|it| (it.holder.clone(), it.size));
+        Load {
+            set_aside: set_aside.collect(),
+            standbys: standbys.iter().map(|it| (it.holder.clone(), it.point_unix_nanos)).collect(),
+            move_to: pv.move_to.clone().filter(|node| Some(node) != owner.as_ref()),
+            passed_over: pv.passed_over.clone(),
+            owner,
+            pool,
+            provisioning,
+            size: pv.size,
+            needs: first.map(|it| it.needs).unwrap_or_default(),
+        }
+    }
+
+    /// The least room that would be left in a pool of `node` with all of `loads` there.
+    pub(super) fn room_after(&self, node: &Location, loads: &[Load]) -> Result<Bytes, Lack> {
+        let more = |load: &Load| load.size.minus(load.set_aside_on(node).unwrap_or_default());
+        let coming: Vec<_> = loads.iter().filter(|load| load.owner.as_ref() != Some(node)).collect();
+        let directory = self.cluster.directory();
+        coming.iter().try_fold(Bytes(u64::MAX), |least, load| {
+            directory.expect_fit(node, &load.pool, load.needs).map_err(|unfit| Lack::Other(unfit.to_string()))?;
+            // Thin volumes need no more than a promise, which thick ones use up too.
+            let competes = |other: &&&Load| {
+                other.pool == load.pool
+                    && (load.provisioning == Provisioning::Thin || other.provisioning == Provisioning::Thick)
+            };
+            let needed = coming.iter().filter(competes).map(|other| more(other)).fold(Bytes(0), Bytes::plus);
+            let state = directory.node(node).filter(|state| state.link.is_some() && state.has_pool(&load.pool));
+            let away = || Lack::Other(format!("no agent on {node} serves the pool \"{}\"", load.pool));
+            let available = state.ok_or_else(away)?.available(&load.pool, load.provisioning);
+            if needed > available {
+                return Err(Lack::Room(needed.minus(available), load.pool.to_string()));
+            }
+            Ok(least.min(available.minus(needed)))
+        })
+    }
+
+    pub(super) fn explain(&self, node: &Location, lack: Lack) -> String {
+        let (lacking, pool) = match lack {
+            Lack::Room(lacking, pool) => (lacking, pool),
+            Lack::Other(why) => return why,
+        };
+        let directory = self.cluster.directory();
+        let trash = directory.all(VolumeId::starting_at(IdType::Trash, None));
+        let trash = trash.filter(|it| it.holder == *node && it.pool.as_str() == pool).map(|it| it.size);
+        let purge =
+            trash.reduce(Bytes::plus).map(|size| format!(", where `berth volume purge` would free up to {size}"));
+        format!("{node} lacks {lacking} in the pool \"{pool}\"{}", purge.unwrap_or_default())
+    }
+}

@@ -1,0 +1,156 @@
+#!/bin/bash
+# PostgreSQL under load is drained and loses its node, on pools with reflinks. Usage: standbys.sh BERTH
+# SCALES lists pgbench's scales, of which 70 are 1 GiB. The times are printed, and only a release build's mean anything.
+set -euo pipefail
+berth_binary=$(realpath "$1")
+cd "$(dirname "$0")/../.."
+unset KUBECONFIG
+suite_flags="--set failover.lostAfter=8s"
+. tests/e2e/install.sh
+. tests/e2e/nodes.sh
+. tests/e2e/postgres.sh
+
+the_nodes_get_pools_on_xfs() {
+  local node
+  make_postgres_image
+  for node in $first $second; do
+    truncate -s 256G "$STATE/$node.disk"
+    mkfs.xfs -q "$STATE/$node.disk"
+    on "$node" mount --mkdir "$(losetup --find --show --direct-io=on "$STATE/$node.disk")" /var/lib/berth-e2e-xfs
+  done
+  chart_flags+=(--set-json 'pools=[{"name": "xfs", "path": "/var/lib/berth-e2e-xfs"}]'
+    --set-json 'volumeAttributesClasses.e2e-standby={"standbyEvery": "10s"}')
+  chart upgrade
+  driver_is_up
+  kube apply -f - >/dev/null <<E
+kind: StorageClass
+apiVersion: storage.k8s.io/v1
+metadata: {name: movable}
+provisioner: $driver_name
+volumeBindingMode: WaitForFirstConsumer
+parameters: {pool: xfs, failover: durability}
+E
+}
+
+# database NAME SCALE: a StatefulSet of one.
+database() {
+  apply <<E
+kind: StatefulSet
+apiVersion: apps/v1
+metadata: {name: $1}
+spec:
+  selector: {matchLabels: {app: $1}}
+  template:
+    metadata: {labels: {app: $1}}
+    spec:
+      securityContext: {runAsUser: 999, fsGroup: 999, fsGroupChangePolicy: OnRootMismatch}
+      containers:
+        - name: main
+          image: localhost/postgres:dev
+          args: [-c, shared_buffers=128MB, -c, max_wal_size=256MB, -c, wal_level=minimal, -c, max_wal_senders=0]
+          $mounting
+  volumeClaimTemplates:
+    - {metadata: {name: data}, spec: $(claim_spec $(($2 * 20 + 1024))Mi | sed s/berth-e2e/movable/)}
+E
+  await_database "$1-0"
+  set_up_bank "$1-0" --scale "$2" --init-steps dtGp
+}
+
+# Keeps the same rate of writes at any size. load_database POD
+load_database() {
+  local before
+  before=$(query "$1" 'select count(*) from receipts')
+  run_bank "$1" 3600 --rate 200 --scale "$(query "$1" 'select count(*) from pgbench_branches')" >"$STATE/pgbench.log" 2>&1 &
+  until_prints t query "$1" "select count(*) > $before + 1000 from receipts"
+}
+
+# calls NODE METHOD SINCE: the start and the end of each such call, in seconds.
+calls() {
+  driver logs "$(driver get pods -l app.kubernetes.io/component=node --field-selector "spec.nodeName=$1" -o name)" -c berth --since-time "$3" |
+    sed -nE "s/^([^ ]+) .*method=\"$2\".* answered .*micros=([0-9]+).*/\\1 \\2/p" |
+    while read -r time micros; do date -d "$time" "+%s.%N $micros"; done | awk '{ printf "%.3f %.3f\n", $1 - $2 / 1e6, $1 }'
+}
+# From the first one's start to the last one's end, so kubelet's pauses between its tries count too.
+span() { awk 'NR == 1 { start = $1 } { end = $2 } END { if (!NR) exit 1; printf "%.2f", end - start }'; }
+now() { date -u +%FT%T.%NZ; }
+purge() { client volume purge "$(volume_of "$1")" >/dev/null; }
+
+a_drain_loses_no_commit_and_waits_only_for_the_rest() {
+  local scale name from to since whole unstage stage
+  for scale in ${SCALES:-28 280}; do
+    name=db$scale
+    database "$name" "$scale"
+    from=$(node_of "$name") to=$(other "$(node_of "$name")")
+    app scale "statefulset/$name" --replicas 0 >/dev/null
+    until_prints '[]' volume "data-$name-0" .mounts
+    until_prints "" app get pods -o name
+    since=$(now)
+    client volume move "$(volume_of "data-$name-0")" --to "$to" >/dev/null
+    whole=$(calls "$to" 'Custodian.(Adopt|Confirm)' "$since" | span)
+    purge "data-$name-0"
+    app scale "statefulset/$name" --replicas 1 >/dev/null
+    await_database "$name-0"
+
+    load_database "$name-0"
+    since=$(now)
+    drain_with_data "$to"
+    same "the owner when the drain returns" "$from" "$(volume "data-$name-0" .node)"
+    await_database "$name-0"
+    unstage=$(calls "$to" NodeUnstageVolume "$since" | span) stage=$(calls "$from" NodeStageVolume "$since" | span)
+    echo "    $(query "$name-0" "select pg_size_pretty(pg_database_size('postgres'))"): unstage $unstage s, stage $stage s, one pass $whole s"
+    kube uncordon "$to" >/dev/null
+    check_bank "$name-0"
+    holds "the events" "Normal data-$name-0" "$(events VolumeCopying)"
+    purge "data-$name-0"
+    remove "statefulset/$name" "pvc/data-$name-0"
+    driver_is_up
+  done
+}
+
+a_class_gives_a_standby_which_a_drain_goes_to() {
+  local from to
+  database ledger 1
+  from=$(node_of ledger) to=$(other "$(node_of ledger)")
+  set_class data-ledger-0 '"e2e-standby"'
+  until_prints "[\"$to\",true]" volume data-ledger-0 '.standby | [.node, .dataAt != null]'
+  load_database ledger-0
+  drain_with_data "$from"
+  same "the owner and the standby" "[\"$to\",\"$from\"]" "$(volume data-ledger-0 '[.node, .standby.node]')"
+  same "the old copies" 0 "$(old_copies "$from")"
+  await_database ledger-0
+  check_bank ledger-0
+  kube uncordon "$from" >/dev/null
+  driver_is_up
+}
+
+the_standby_of_a_lost_node_is_promoted() {
+  local doomed survivor id time
+  doomed=$(node_of ledger) survivor=$(other "$(node_of ledger)") id=$(volume_of data-ledger-0)
+  kube cordon "$doomed" >/dev/null
+  drain "$doomed" --pod-selector app.kubernetes.io/component=controller
+  kube uncordon "$doomed" >/dev/null
+  driver_is_up
+  load_database ledger-0
+  until_prints true volume data-ledger-0 ".standby.dataAt > \"$(now)\""
+  holds "the refusal" "not confirmed lost" "$(client volume promote "$id" 2>&1 || true)"
+  power_off "$doomed"
+  kube delete node "$doomed" >/dev/null
+  until_prints "Warning data-ledger-0" events VolumeNodeLost
+  client volume promote "$id" >/dev/null
+  until_prints "$survivor" node_of ledger
+  await_database ledger-0
+  wait
+  time=$(app get events --field-selector reason=StandbyPromoted -o 'jsonpath={.items[0].message}' | grep -oE '[0-9-]+T[0-9:.]+Z')
+  check_bank ledger-0 "$(acknowledged ledger-0 "$(date -d "$time" +%s.%N)")"
+
+  power_on "$doomed"
+  until_prints 1 old_copies "$doomed"
+  until_prints "[\"$doomed\",true]" volume data-ledger-0 '.standby | [.node, .dataAt != null]'
+  same "the old copies beside the new standby" 1 "$(old_copies "$doomed")"
+  rbac_refused_nothing
+}
+
+scenario the_nodes_get_pools_on_xfs
+scenario a_drain_loses_no_commit_and_waits_only_for_the_rest
+scenario a_class_gives_a_standby_which_a_drain_goes_to
+scenario the_standby_of_a_lost_node_is_promoted
