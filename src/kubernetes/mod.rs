@@ -107,6 +107,7 @@ impl Kubernetes {
             cluster: cluster.clone(),
             caches: caches.clone(),
             owners: owners.clone(),
+            several_zones: Default::default(),
         });
         let help = "Changes of owner: moved with the data, promoted with that of a standby, or replaced without";
         let ownership = Arc::new(Ownership {

@@ -21,7 +21,7 @@ pub fn ownership_code(error: &OwnershipError) -> Code {
     use OwnershipError::*;
     match error {
         Route(error) => route_code(error),
-        Api(_) | OwnerAway { .. } | OwnerLost { .. } | StandbyAway { .. } => Code::Unavailable,
+        Api(_) | OwnerAway { .. } | OwnerLost { .. } | StandbyAway { .. } | RoundStopped(_) => Code::Unavailable,
         Contended => Code::Aborted,
         Deleted | Missing(_) => Code::NotFound,
         NoPersistentVolume | Pinned | Unreplaceable(_) | UsedBy(_) | Draining(_) | NotLost(_) | NoStandby => {

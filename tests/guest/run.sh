@@ -42,10 +42,15 @@ mkdir $TMPDIR
 mount /dev/disk0 $TMPDIR
 busybox ip link set lo up
 
+# left_out KIND: the tests that the short form leaves out.
+left_out() { [ -z "${SHORT:-}" ] || awk -v kind="$1" '$1 == kind { print $2 }' tests/guest/long-tests.txt; }
+mapfile -t skips < <(left_out guest | sed 's/^/--skip=/')
+
 # driver_tests POOL_KIND: the tests that shared-tests.txt lists for that kind.
 driver_tests() {
   local names
-  mapfile -t names < <(awk -v kind="$1" '$1 == kind || $1 == "both" { print $2 }' tests/guest/shared-tests.txt)
+  mapfile -t names < <(awk -v kind="$1" '$1 == kind || $1 == "both" { print $2 }' tests/guest/shared-tests.txt |
+    grep -vxFf <(left_out "$1"))
   if [ "$("$driver" --list --exact "${names[@]}" | grep -c ': test$')" != ${#names[@]} ]; then
     echo "shared-tests.txt names a test that does not exist" >&2
     return 1
@@ -55,10 +60,10 @@ driver_tests() {
 
 case $stage in
   disks)
-    "$guest" --skip after_the_reboot --skip on_the_old_kernel --skip failed_pools::
+    "$guest" --skip after_the_reboot --skip on_the_old_kernel --skip failed_pools:: "${skips[@]}"
     ;;
   failed-pools)
-    "$guest" failed_pools::
+    "$guest" failed_pools:: "${skips[@]}"
     ;;
   rebooted)
     "$guest" after_the_reboot

@@ -3,7 +3,7 @@
 use super::Directory;
 use crate::{
     cluster::VolumeReport,
-    volume::{IdType, Location, VolumeId},
+    volume::{IdType, Location, PoolName, VolumeId},
 };
 
 impl Directory {
@@ -25,6 +25,17 @@ impl Directory {
     /// False for an agent from before standbys.
     pub fn makes_rounds(&self, node: &Location) -> bool {
         self.node(node).is_some_and(|state| state.makes_rounds)
+    }
+
+    /// Whether the node is in reach, and that pool of it can be used.
+    pub fn serves(&self, node: &Location, pool: &PoolName) -> bool {
+        let pool = self.node(node).filter(|state| state.link.is_some()).and_then(|state| state.pool(pool));
+        pool.is_some_and(|pool| pool.problem.is_none())
+    }
+
+    /// Whether the node has a whole copy of the volume that is not the owner's, and so can have no standby yet.
+    pub fn has_old_copy(&self, owned: &VolumeReport, node: &Location) -> bool {
+        *node != owned.holder && self.copies(owned.id).iter().any(|copy| copy.holder == *node && copy.is_whole())
     }
 
     /// Whether its node vouches for it right now.

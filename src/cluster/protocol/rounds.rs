@@ -32,6 +32,10 @@ impl Link {
         self.ask(self.handovers().end_round(request)).await.map(drop)
     }
 
+    pub async fn has_standby(&self, id: VolumeId) -> Result<bool, RouteError> {
+        Ok(self.ask(self.handovers().get_holding(berth::GetVolumeRequest { volume: id.into() })).await?.has_standby)
+    }
+
     pub async fn drop_standby(&self, id: VolumeId, owner: Generation, disposal: Disposal) -> Result<(), RouteError> {
         let (generation, to_trash) = (owner.0, disposal == Disposal::Trash);
         let request = berth::DropStandbyRequest { volume: id.into(), generation, to_trash };

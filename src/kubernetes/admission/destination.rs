@@ -2,7 +2,11 @@
 //!
 //! It depends only on what all controllers see, and favours a node that has a copy, so they come to agree.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::HashSet,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use super::{
     Placer, affinity,
@@ -15,6 +19,7 @@ use crate::{
 };
 
 const MOST_EXPLAINED: usize = 3;
+const ZONE_MEMORY: Duration = Duration::from_millis(500);
 
 pub struct Plan {
     /// The owner's.
@@ -77,10 +82,18 @@ impl Placer {
         let standby_on = (every.is_some() && !matches!(move_to, Some(Ok(_)))).then(|| {
             let has_standby =
                 |pv: &&&Pv| self.owners.copy_at_rest(pv).is_some_and(|it| standby_every(&it.parameters).is_some());
-            search(unpinned().filter(has_standby).map(|pv| self.load_of(pv)).collect()).for_standby()
+            search(unpinned().filter(has_standby).map(|pv| self.load_of(pv)).collect()).for_standby(&copy)
         });
         let is_in_use = pod.is_some_and(|pod| pod.node.as_ref() == Some(&home.name));
         Plan { copy, every, move_to, standby_on, is_drained, is_in_use, pods }
+    }
+
+    /// Remembered for a moment, since each volume asks.
+    fn has_several_zones(&self) -> bool {
+        let mut known = self.several_zones.lock();
+        known.take_if(|(since, _)| since.elapsed() > ZONE_MEMORY);
+        let count = || self.caches.hosts.filter(|_| true).iter().map(|host| host.zone()).collect::<HashSet<_>>().len();
+        known.get_or_insert_with(|| (Instant::now(), count() > 1)).1
     }
 }
 
@@ -96,7 +109,7 @@ impl Search<'_> {
     }
 
     fn is_in_another_zone(&self, host: &Host) -> bool {
-        self.home.zone().is_none() || host.zone() != self.home.zone()
+        self.home.zone().is_none() || host.zone() != self.home.zone() || !self.placer.has_several_zones()
     }
 
     fn others(&self, is_wanted: impl Fn(&Host) -> bool) -> Vec<Arc<Host>> {
@@ -135,7 +148,7 @@ impl Search<'_> {
         })
     }
 
-    fn for_standby(&self) -> Result<Location, String> {
+    fn for_standby(&self, owned: &VolumeReport) -> Result<Location, String> {
         let Self { placer, loads, .. } = self;
         let has_one = |host: &Host| standing_by(&host.location, loads).0.0 > 0;
         let rank = |host: &Host| {
@@ -156,8 +169,12 @@ impl Search<'_> {
             return Ok(away.location.clone());
         }
         let is_open = |host: &Host| self.takes_the_pod(host) || self.home.wishes_of_its_pods().allow(host, None);
-        let mut hosts = self.others(|host| has_one(host) || (!host.is_draining() && is_open(host)));
-        hosts.retain(|host| is_there(host) && placer.cluster.directory().makes_rounds(&host.location));
+        let hosts = self.others(|host| has_one(host) || (!host.is_draining() && is_open(host)));
+        let can_follow = |node| {
+            let directory = placer.cluster.directory();
+            directory.makes_rounds(node) && !directory.has_old_copy(owned, node)
+        };
+        let hosts: Vec<_> = hosts.iter().filter(|host| is_there(host) && can_follow(&host.location)).cloned().collect();
         self.best(&hosts, rank)
     }
 }

@@ -1,9 +1,10 @@
 //! Which nodes a pod with unpinned volumes should run on.
 
-use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
+use std::{cmp::Reverse, collections::BTreeMap, sync::Arc, time::Instant};
 
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::{Api, Client};
+use parking_lot::Mutex;
 
 use super::{
     affinity,
@@ -41,6 +42,7 @@ pub struct Placer {
     pub cluster: Arc<Cluster>,
     pub caches: Arc<Caches>,
     pub owners: Arc<Owners>,
+    pub several_zones: Mutex<Option<(Instant, bool)>>,
 }
 
 /// A name that no object can have must not become a part of a path.

@@ -86,8 +86,8 @@ impl Placer {
                     && (load.provisioning == Provisioning::Thin || other.provisioning == Provisioning::Thick)
             };
             let needed = coming.iter().filter(competes).map(|other| more(other)).fold(Bytes(0), Bytes::plus);
-            let state = directory.node(node).filter(|state| state.link.is_some() && state.has_pool(&load.pool));
-            let away = || Lack::Other(format!("no agent on {node} serves the pool \"{}\"", load.pool));
+            let state = directory.node(node).filter(|_| directory.serves(node, &load.pool));
+            let away = || Lack::Other(format!("the pool \"{}\" on {node} is missing, down or out of reach", load.pool));
             let available = state.ok_or_else(away)?.available(&load.pool, load.provisioning);
             if needed > available {
                 return Err(Lack::Room(needed.minus(available), load.pool.to_string()));

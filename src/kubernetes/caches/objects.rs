@@ -19,6 +19,8 @@ pub const STAGED: &str = "berth.csi.local/staged-after-version";
 pub const DELETED: &str = "berth.csi.local/deleted";
 /// Where `berth volume move` wants it once its pods stop.
 pub const MOVE_TO: &str = "berth.csi.local/move-to";
+/// The node that a failover must hear before it starts empty, since it may have a standby.
+pub const STANDBY: &str = "berth.csi.local/standby";
 /// A node that has a copy of it, and on which the scheduler could not put its pod.
 pub const PASSED_OVER: &str = "berth.csi.local/passed-over";
 /// On a pod: the nodes that admission has confined it to.
@@ -42,6 +44,7 @@ pub struct Pv {
     pub context: Map,
     /// As written on it.
     pub owner: Option<Owner>,
+    pub standby_on: Option<Location>,
     pub move_to: Option<Location>,
     pub passed_over: Option<Location>,
     pub is_deleted: bool,
@@ -62,8 +65,8 @@ impl Slim for Pv {
             .get(OWNER)
             .zip(generation)
             .map(|(node, generation)| Owner { node: Location::of(node), generation });
-        let [move_to, passed_over] =
-            [MOVE_TO, PASSED_OVER].map(|key| annotations.get(key).map(|node| Location::of(node)));
+        let [standby_on, move_to, passed_over] =
+            [STANDBY, MOVE_TO, PASSED_OVER].map(|key| annotations.get(key).map(|node| Location::of(node)));
         let (is_deleted, name, version) =
             (annotations.contains_key(DELETED), pv.name_any(), pv.resource_version().unwrap_or_default());
         let spec = pv.spec.unwrap_or_default();
@@ -79,6 +82,7 @@ impl Slim for Pv {
             failover,
             context: if failover == Failover::Pinned { Map::new() } else { context },
             owner,
+            standby_on,
             move_to,
             passed_over,
             is_deleted,

@@ -86,6 +86,8 @@ pub enum OwnershipError {
         "the node {0} is being drained or has been deleted, and no pod that stays there needs the volume; uncordon it, or choose another node"
     )]
     Draining(Location),
+    #[error("the standby cannot apply its last round: {0}")]
+    RoundStopped(String),
     #[error("the volume cannot move there: {0}")]
     CannotMove(String),
 }
@@ -263,6 +265,10 @@ impl Ownership {
     async fn ask_api(&self, id: VolumeId, pv: &Pv, question: &Question) -> Result<bool, ApiError> {
         match question {
             Question::IsLost(node) => self.losses.is_lost(node.digest()).await,
+            Question::HasStandby(node) => {
+                let link = self.cluster.directory().link(node);
+                async { link?.has_standby(id).await }.await.map_err(|error| ApiError::Failed(error.to_string()))
+            }
             Question::HasChanged => {
                 Ok(api::get::<Pv>(&self.owners.client, &pv.name).await?.is_some_and(|now| now.version != pv.version))
             }

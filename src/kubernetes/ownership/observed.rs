@@ -24,10 +24,12 @@ pub enum Contact {
     Failed(RouteError),
 }
 
-/// For the API server, uncached.
+/// For the API server or a node, uncached.
 #[derive(Clone, Debug, PartialEq, Hash)]
 pub enum Question {
     IsLost(Location),
+    /// Whether the node has a standby that is whole, or may be.
+    HasStandby(Location),
     /// Whether the PersistentVolume has changed since it was read.
     HasChanged,
     /// Whether the node is not being drained, or has a pod that stays there and needs the volume.
@@ -116,7 +118,8 @@ impl Reports {
         })
     }
 
-    /// What could take the place of the owner's copy, newest first: its standbys, and whole copies that have arrived.
+    /// What could take the place of the owner's copy, newest first: its standbys, whole copies that have arrived,
+    /// and the copy that it was made from.
     pub fn substitutes(&self, owner: &Owner) -> Vec<&VolumeReport> {
         let birth =
             self.copies.iter().find(|it| it.holder == owner.node && it.name.is_some()).map(|it| it.created_unix_nanos);
@@ -125,7 +128,8 @@ impl Reports {
             true => copy.generation > owner.generation,
             false => birth.is_none_or(|birth| birth == copy.created_unix_nanos),
         };
-        let all = self.copies.iter().filter(|copy| copy.has_arrived()).chain(&self.standbys);
+        let all =
+            self.copies.iter().filter(|it| it.has_arrived() || it.sealed_for() == Some(owner)).chain(&self.standbys);
         let mut all: Vec<_> =
             all.filter(|it| it.holder != owner.node && it.point_unix_nanos.is_some()).filter(is_its).collect();
         all.sort_by_key(|copy| std::cmp::Reverse(copy.point_unix_nanos));

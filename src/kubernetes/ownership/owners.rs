@@ -12,7 +12,7 @@ use crate::{
     cluster::{Cluster, VolumeReport},
     kubernetes::{
         ApiError, api,
-        caches::{Caches, DELETED, GENERATION, MOVE_TO, OWNER, PASSED_OVER, Pv, STAGED, Slim},
+        caches::{Caches, DELETED, GENERATION, MOVE_TO, OWNER, PASSED_OVER, Pv, STAGED, STANDBY, Slim},
         loss::Losses,
     },
     volume::{Disposal, Failover, Generation, Location, Owner, VolumeId},
@@ -93,7 +93,9 @@ impl Owners {
 
     pub async fn record(&self, pv: &Pv, owner: &Owner) -> Result<(), OwnershipError> {
         let mut annotations = json!({OWNER: owner.node, GENERATION: owner.generation.to_string()});
-        if pv.implied_owner().is_some_and(|before| before.node != owner.node) {
+        if let Some(before) = pv.implied_owner().filter(|before| before.node != owner.node) {
+            // Its old copy becomes the standby.
+            annotations[STANDBY] = json!(pv.standby_on.as_ref().map(|_| before.node));
             (annotations[MOVE_TO], annotations[PASSED_OVER]) = (Value::Null, Value::Null);
         }
         self.annotate(pv, annotations).await?;
@@ -105,6 +107,10 @@ impl Owners {
     /// `None` calls the move off.
     pub async fn ask_for_move(&self, pv: &Pv, node: Option<&Location>) -> Result<(), OwnershipError> {
         self.annotate(pv, json!({MOVE_TO: node, PASSED_OVER: null})).await
+    }
+
+    pub async fn note_standby(&self, pv: &Pv, node: Option<&Location>) -> Result<(), OwnershipError> {
+        self.annotate(pv, json!({STANDBY: node})).await
     }
 
     pub async fn pass_over(&self, pv: &Pv, node: &Location) -> Result<(), OwnershipError> {

@@ -280,6 +280,10 @@ impl Observed {
             match self.holding(&node)? {
                 Err(_) if self.ask(Question::IsLost(node.clone()))? => {}
                 Err(why) => return Err(OwnershipError::StandbyAway { node, why }.into()),
+                // The owner was lost before that had been made its standby.
+                Ok(Holding::Copy(copy)) if copy.sealed_for() == Some(owner) => {
+                    return Err(Step::Repair(vec![Order::Retire { node, owner: owner.clone() }]));
+                }
                 Ok(holding) => {
                     outnumber_move(owner, holding)?;
                     let next = successor_on(owner, &node);
@@ -287,7 +291,20 @@ impl Observed {
                 }
             }
         }
-        Ok(None)
+        self.expect_no_hidden_standby(owner).map(|()| None)
+    }
+
+    /// Reports lack what lies on a node that has not been heard, on a disk that is away, or under a damaged record.
+    fn expect_no_hidden_standby(&self, owner: &Owner) -> Flow<()> {
+        let Some(node) = self.pv.standby_on.clone().filter(|node| *node != owner.node) else { return Ok(()) };
+        let is_reported = self.reports.standbys.iter().any(|it| it.holder == node && it.name.is_some());
+        let why = match self.holding(&node)? {
+            Err(_) if self.ask(Question::IsLost(node.clone()))? => return Ok(()),
+            Err(why) => why,
+            Ok(_) if is_reported || !self.ask(Question::HasStandby(node.clone()))? => return Ok(()),
+            Ok(_) => RouteError::Unheard("that standby, whose record may be damaged".into()),
+        };
+        Err(OwnershipError::StandbyAway { node, why }.into())
     }
 
     /// Puts the standby in the place of a volume whose node is lost, or else an empty one on `target`, if the volume allows that.

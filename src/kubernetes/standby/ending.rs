@@ -42,7 +42,7 @@ impl Standbys {
         let Plan { copy, pods, .. } = plan;
         let is_sound = {
             let directory = self.cluster.directory();
-            directory.reaches(&standby.holder) && directory.is_sound(copy)
+            directory.serves(&standby.holder, &standby.pool) && directory.is_sound(copy)
         };
         let hosts = pods.iter().filter_map(|pod| self.caches.hosts.get("", pod.node.as_ref()?));
         let is_awaited = standby.holder != copy.holder && hosts.into_iter().any(|host| host.location == standby.holder);

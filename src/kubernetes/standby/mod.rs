@@ -74,6 +74,7 @@ pub struct Memory {
     /// Why each drain that cannot go on waits.
     waits: Mutex<Vec<String>>,
     rounds: Chores,
+    notes: Chores,
     endings: Chores,
 }
 
@@ -92,6 +93,7 @@ impl Standbys {
         let plans = unpinned.iter().filter(|pv| self.may_want_a_copy(pv));
         let mut plans: Vec<_> = plans.filter_map(|pv| Some((pv.clone(), self.placer.plan(pv)?))).collect();
         self.end_unwanted(&plans);
+        plans.iter().for_each(|(pv, plan)| self.note_standby(pv, plan));
         plans.retain(|(_, plan)| plan.every.is_some() || plan.move_to.is_some());
         self.forget_all_but(&plans);
         let (mut troubles, mut waits) = (BTreeMap::new(), Vec::new());
@@ -105,6 +107,25 @@ impl Standbys {
         plans
     }
 
+    /// Keeps the PersistentVolume's note on the node that has the newest point, or is to get the first.
+    fn note_standby(self: &Arc<Self>, pv: &Arc<Pv>, plan: &Plan) {
+        let newest = self
+            .cluster
+            .directory()
+            .newest_standby(&plan.copy)
+            .filter(|it| it.point_unix_nanos.is_some())
+            .map(|it| it.holder.clone());
+        let node = newest.or_else(|| pv.standby_on.as_ref().or(plan.node()).cloned()).filter(|_| plan.every.is_some());
+        if node != pv.standby_on {
+            let (owners, pv) = (self.placer.owners.clone(), pv.clone());
+            self.memory.notes.start(
+                plan.copy.id,
+                RETRY_PAUSE,
+                async move { owners.note_standby(&pv, node.as_ref()).await },
+            );
+        }
+    }
+
     /// Spares most volumes a plan.
     fn may_want_a_copy(&self, pv: &Pv) -> bool {
         let asks = pv.id.is_some_and(|id| {
@@ -114,7 +135,8 @@ impl Standbys {
         });
         let home = pv.implied_owner().and_then(|owner| self.caches.host_at(&owner.node));
         let beside = || self.caches.users_of(pv).into_iter().flat_map(|pod| self.caches.volumes_of(&pod));
-        asks || home.is_some_and(|host| host.is_draining())
+        asks || pv.standby_on.is_some()
+            || home.is_some_and(|host| host.is_draining())
             || pv.move_to.is_some()
             || beside().any(|it| it.move_to.is_some())
     }
@@ -156,6 +178,9 @@ impl Standbys {
     /// Why no round to `node` can begin.
     fn obstacle(&self, plan: &Plan, node: &Location) -> Option<String> {
         let directory = self.cluster.directory();
+        if directory.has_old_copy(&plan.copy, node) {
+            return Some(format!("{node} has not set its old copy aside yet"));
+        }
         [&plan.copy.holder, node].into_iter().find_map(|node| match directory.link(node) {
             Err(error) => Some(error.to_string()),
             Ok(_) => (!directory.makes_rounds(node)).then(|| format!("the agent on {node} is too old for that")),
@@ -186,7 +211,10 @@ impl Standbys {
             let any = self.standby_on(id, node);
             let held = any.as_ref().filter(|it| Some(it.created_unix_nanos) == born);
             // The next snapshot must not be cut while this round's journal is applied.
-            if held.is_some_and(|it| it.point_unix_nanos.is_some() && !it.is_whole()) {
+            if let Some(applying) = held.filter(|it| it.point_unix_nanos.is_some() && !it.is_whole()) {
+                if !applying.problems.message.is_empty() {
+                    return Err(OwnershipError::RoundStopped(applying.problems.message.clone()));
+                }
                 tokio::time::sleep(RETRY_PAUSE).await;
                 continue;
             }

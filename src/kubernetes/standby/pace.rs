@@ -15,6 +15,8 @@ const REST: Duration = Duration::from_secs(5);
 /// For a node that stays cordoned, and for a round that was refused. It grows with what a round costs.
 const LONG_REST: Duration = Duration::from_secs(30);
 const REST_FACTOR: u32 = 5;
+/// Well under the time after which nodes take the copy for abandoned.
+const LONGEST_REST: Duration = Duration::from_secs(600);
 /// Beyond one round that is missed.
 const GRACE: Duration = Duration::from_secs(30);
 
@@ -82,7 +84,7 @@ impl Pace {
     pub fn is_due(&self, plan: &Plan, standby: Option<&VolumeReport>, longest_hold: Duration) -> bool {
         let precedes_move = plan.is_move() && plan.is_in_use;
         let has_rested = |rest| self.ended.is_none_or(|ended| ended.elapsed() >= rest);
-        let long_rest = LONG_REST.max(self.cost * REST_FACTOR);
+        let long_rest = (self.cost * REST_FACTOR).clamp(LONG_REST, LONGEST_REST);
         let is_outdated = |every| {
             let differs = |it: &VolumeReport| it.size < plan.copy.size || it.parameters != plan.copy.parameters;
             standby.is_none_or(|it| differs(it) || age(it).is_none_or(|age| age >= every))

@@ -18,6 +18,7 @@ mod source;
 mod standby;
 mod start;
 mod target;
+mod writers;
 
 pub use backup::{BackupActivity, BackupRequest, Backups};
 pub use changes::Changes;

@@ -103,6 +103,10 @@ impl LockedVolume<'_> {
             let mut target = VolumeTarget::open(node, job, &copies[0])?;
             let rest = target.rest();
             target.verifies = is_read_back;
+            // Reading back already takes all that the disk has.
+            if !is_read_back {
+                target.write_side_by_side()?;
+            }
             job.copy(view.as_mut(), &mut target, rest).and_then(|()| target.commit(None))
         });
         self.record()

@@ -2,7 +2,10 @@
 
 use std::{ops::Range, sync::Arc};
 
-use super::{Job, Target};
+use super::{
+    Job, Target,
+    writers::{self, Writers, Written},
+};
 use crate::{
     linux::{
         SysError, filesystem,
@@ -35,6 +38,7 @@ pub struct VolumeTarget<'a> {
     booking: Option<Booking>,
     /// Whether each write is read back from the disk.
     pub verifies: bool,
+    writers: Option<Writers>,
 }
 
 impl<'a> VolumeTarget<'a> {
@@ -46,7 +50,23 @@ impl<'a> VolumeTarget<'a> {
         let booking =
             |booked| Ok::<_, SysError>(Booking { booked, taken: pool.views().data_size(copy, None)?, next_chunk: 0 });
         let booking = copy.booked_size.map(booking).transpose()?;
-        Ok(Self { node, job, pool, copy, progress, image, buffer: Buffer::default(), booking, verifies: false })
+        Ok(Self {
+            node,
+            job,
+            pool,
+            copy,
+            progress,
+            image,
+            buffer: Buffer::default(),
+            booking,
+            verifies: false,
+            writers: None,
+        })
+    }
+
+    /// For a job that writes each place once. `verifies` must be set before.
+    pub fn write_side_by_side(&mut self) -> Result<(), NodeError> {
+        Ok(Writers::start(&self.image, self.verifies).map(|writers| self.writers = Some(writers))?)
     }
 
     fn book(&mut self, range: Range<u64>) -> Result<(), NodeError> {
@@ -69,12 +89,23 @@ impl<'a> VolumeTarget<'a> {
         NodeError::unmade(self.copy, error.into())
     }
 
-    pub fn flush(&self) -> Result<(), NodeError> {
-        self.image.flush().map_err(|error| self.failed(error))
+    fn expect(&self, written: Written) -> Result<(), NodeError> {
+        match written.map_err(|error| self.failed(error))? {
+            true => Ok(()),
+            false => Err(NodeError::unsaved(&self.copy.pool, "the disk does not return what was written to it")),
+        }
+    }
+
+    pub fn flush(&mut self) -> Result<(), NodeError> {
+        let written = self.writers.as_mut().map_or(Ok(true), Writers::drain);
+        self.expect(written).and_then(|()| self.image.flush().map_err(|error| self.failed(error)))
     }
 
     /// Makes it whole. `cut` is given if it was not known before.
-    pub fn commit(self, cut: Option<Moment>) -> Result<(), NodeError> {
+    pub fn commit(mut self, cut: Option<Moment>) -> Result<(), NodeError> {
+        if let Some(mut writers) = self.writers.take() {
+            self.expect(writers.drain())?;
+        }
         if !self.copy.is_snapshot() {
             filesystem::renew_uuid(self.copy, &self.image.path).map_err(NodeError::cannot_copy)?;
         }
@@ -99,15 +130,11 @@ impl Target for VolumeTarget<'_> {
             return Ok(());
         }
         self.book(offset..offset + bytes.len() as u64)?;
-        let Self { image, buffer, verifies, .. } = self;
-        let mut write = || {
-            image.write(offset, bytes, buffer)?;
-            Ok(!*verifies || image.read(offset..offset + bytes.len() as u64, buffer)? == bytes)
+        let written = match &mut self.writers {
+            Some(writers) => writers.write(offset, bytes),
+            None => writers::write(&self.image, offset, bytes, &mut self.buffer, self.verifies),
         };
-        match write().map_err(|error| self.failed(error))? {
-            true => Ok(()),
-            false => Err(NodeError::unsaved(&self.copy.pool, "the disk does not return what was written to it")),
-        }
+        self.expect(written)
     }
 
     /// Written, since a hole would undo a reservation.

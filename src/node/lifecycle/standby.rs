@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::{
     linux,
-    node::{NameLock, NodeError, OpenPool, pools::LockedVolume},
+    node::{NameLock, Node, NodeError, OpenPool, pools::LockedVolume},
     volume::{
         Base, Bytes, Cause, Content, Disposal, Generation, IdType, Owner, Point, Standby, State, Volume, VolumeId,
     },
@@ -29,6 +29,15 @@ fn base_in_trash(pool: &OpenPool, volume: &Volume) -> Option<VolumeId> {
     };
     let all = pool.records(VolumeId::range_of(IdType::Trash, volume.id.name_digest()));
     all.into_iter().filter(is_base).max_by_key(|old| old.generation()).map(|old| old.id)
+}
+
+impl Node {
+    /// One that has a whole point, or whose record is unreadable.
+    pub fn may_have_standby(&self, id: VolumeId) -> Result<bool, NodeError> {
+        let has_point = |it: Arc<Volume>| it.state().standby().is_some_and(|standby| standby.content.point().is_some());
+        let entry = self.pools.pool_of(id)?.entry(id.as_type(IdType::Standby));
+        Ok(entry.is_some_and(|entry| entry.sound().map_or(true, has_point)))
+    }
 }
 
 impl NameLock {

@@ -10,7 +10,7 @@ use tonic::{Request, Status, Streaming};
 use crate::rpc::{
     Local,
     call::Reply,
-    peer::inventory,
+    peer::{inventory, transfer::Issued},
     reply,
     request::{self, RequestError},
     status::Refusal,
@@ -114,7 +114,7 @@ impl Agent for AgentService {
         let work = async {
             let ((source, clone), resuming) = (request::offer(call.get_ref())?, call.get_ref().resuming.map(Version));
             let offer = self.local.node.offer(source, &clone, resuming).await?;
-            Ok(reply::ticket(offer, self.transfers.issue(offer).map_err(NodeError::from)?))
+            Ok(reply::ticket(offer, self.transfers.issue(Issued { offer, is_round: false }).map_err(NodeError::from)?))
         };
         self.local.calls.change("Agent.Offer", &call.get_ref().source, work).await
     }

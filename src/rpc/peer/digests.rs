@@ -2,12 +2,12 @@
 
 use std::{ops::Range, thread};
 
-use tokio::sync::mpsc;
+use tokio::{sync::mpsc, time::timeout};
 use tokio_stream::{Stream, StreamExt, wrappers::ReceiverStream};
 use tokio_util::sync::CancellationToken;
 use tonic::Streaming;
 
-use super::transfer::broken;
+use super::transfer::{LONGEST_STALL, broken};
 use crate::{
     cluster::{bulk_runtime, root_cause},
     linux::{Doing, image::Image},
@@ -55,10 +55,11 @@ pub fn next(
     job: &Job,
     end: u64,
 ) -> Result<Option<(u64, StepDigests)>, NodeError> {
-    let message = bulk_runtime().block_on(job.stop.run_until_cancelled(theirs.message()));
+    let message = async { timeout(LONGEST_STALL, theirs.message()).await.ok() };
+    let message = bulk_runtime().block_on(job.stop.run_until_cancelled(message)).flatten();
     job.expect_wanted()?;
     let message = message.transpose().map_err(|status| broken(root_cause(&status)))?.flatten();
-    let BlockDigests { offset, digests, .. } = message.ok_or_else(|| broken("the other side has left"))?;
+    let BlockDigests { offset, digests, .. } = message.ok_or_else(|| broken("the other side has left or stalled"))?;
     if offset == end {
         return Ok(None);
     }

@@ -1,18 +1,20 @@
 //! The services by which a node gives up a volume: to another node, or to the sweeper.
 
+use std::sync::Arc;
+
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Status, Streaming};
 
 use crate::rpc::{
     call::Reply,
-    peer::agent::AgentService,
+    peer::{agent::AgentService, transfer::Issued},
     reply,
     request::{self, RequestError},
     status::Refusal,
 };
 use crate::{
     linux::unix_nanos,
-    node::{Differences, Held, Holding, NameLock, NodeError, Offer, Reclaim, RemoteView, Round},
+    node::{Differences, Held, Holding, NameLock, Node, NodeError, Reclaim, RemoteView, Round},
     pool::{decode_record, encode_record},
     proto::berth::{self, custodian_server::Custodian, sweeper_server::Sweeper},
     volume::{Bytes, Disposal, Generation, IdType, Location, Owner, Tombstone, Version, Volume, VolumeId},
@@ -32,11 +34,11 @@ impl AgentService {
         self.local.calls.change(method, &order.volume, work).await
     }
 
-    /// `offer` has the data of `volume` as of `unix_nanos`.
-    fn handover(&self, offer: Offer, volume: &Volume, unix_nanos: u64) -> Result<berth::Handover, NodeError> {
+    /// What is issued has the data of `volume` as of `unix_nanos`.
+    fn handover(&self, issued: Issued, volume: &Volume, unix_nanos: u64) -> Result<berth::Handover, NodeError> {
         let bases = self.local.node.bases(volume.id).into_iter().map(|version| version.0).collect();
-        let differences = Some(berth::ticket::Differences { bases, unix_nanos });
-        let ticket = berth::Ticket { differences, ..reply::ticket(offer, self.transfers.issue(offer)?) };
+        let differences = Some(berth::ticket::Differences { bases, unix_nanos, is_round: issued.is_round });
+        let ticket = berth::Ticket { differences, ..reply::ticket(issued.offer, self.transfers.issue(issued)?) };
         Ok(berth::Handover { ticket: Some(ticket), record: encode_record(volume)? })
     }
 
@@ -83,11 +85,14 @@ impl Custodian for AgentService {
         let volume = &call.get_ref().volume;
         let work = async {
             let id = request::id(volume)?;
-            Ok(match self.local.node.inspect("the record", Some(id), move |node| node.holding(id)).await? {
-                Holding::Nothing => berth::Holding::default(),
-                Holding::Gone(owner) => berth::Holding { copy: None, gone: Some((&owner).into()) },
-                Holding::Copy(copy) => berth::Holding { copy: Some(reply::record(&copy)), gone: None },
-            })
+            let look = move |node: &Arc<Node>| Ok((node.holding(id)?, node.may_have_standby(id)?));
+            let (holding, has_standby) = self.local.node.inspect("the record", Some(id), look).await?;
+            let (copy, gone) = match holding {
+                Holding::Nothing => (None, None),
+                Holding::Gone(owner) => (None, Some((&owner).into())),
+                Holding::Copy(copy) => (Some(reply::record(&copy)), None),
+            };
+            Ok(berth::Holding { copy, gone, has_standby })
         };
         self.local.calls.read("Custodian.GetHolding", volume, work).await
     }
@@ -96,7 +101,7 @@ impl Custodian for AgentService {
         let agent = self.clone();
         let step = move |lock: &NameLock, id, owner: Owner| {
             let (offer, record) = lock.ready(id)?.release(owner.generation)?;
-            agent.handover(offer, &record, unix_nanos())
+            agent.handover(Issued { offer, is_round: false }, &record, unix_nanos())
         };
         self.obey("Custodian.Release", call.into_inner(), step).await
     }
@@ -113,7 +118,7 @@ impl Custodian for AgentService {
             let held = Held { version: version.map(Version), point_unix_nanos };
             let (offer, record, time) =
                 self.local.node.cut_round(request::id(&volume)?, Generation(generation), held).await?;
-            Ok(self.handover(offer, &record, time)?)
+            Ok(self.handover(Issued { offer, is_round: true }, &record, time)?)
         };
         self.local.calls.change("Custodian.CutRound", &volume, work).await
     }

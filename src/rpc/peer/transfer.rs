@@ -35,6 +35,10 @@ use crate::{
 
 /// In each direction. More wait their turn, which bounds the memory.
 const MOST_AT_ONCE: usize = 4;
+/// Beside those, for rounds with a base, and as many for the long ones without.
+const MOST_ROUNDS: usize = 2;
+/// After which a round frees its slot, as when the standby's disk hangs.
+pub(super) const LONGEST_STALL: Duration = Duration::from_secs(120);
 const TICKET_LIFE: Duration = Duration::from_secs(3600);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a stream that waits keeps its job from noticing that it is to end.
@@ -43,14 +47,21 @@ const LONGEST_SILENCE: Duration = Duration::from_millis(50);
 pub struct Transfers {
     credentials: Arc<Credentials>,
     /// By the secret's digest, so that looking one up tells nothing about the others.
-    tickets: Mutex<HashMap<[u8; 32], (Offer, Instant)>>,
+    tickets: Mutex<HashMap<[u8; 32], (Issued, Instant)>>,
     sending: Lane,
     receiving: Lane,
 }
 
+/// What a ticket lets its holder read.
+#[derive(Clone, Copy)]
+pub struct Issued {
+    pub offer: Offer,
+    pub is_round: bool,
+}
+
 /// All transfers in one direction.
 struct Lane {
-    slots: Semaphore,
+    slots: [Semaphore; 3],
     bandwidth: Option<Arc<Bandwidth>>,
     bytes: Counter,
     running: Gauge,
@@ -58,6 +69,10 @@ struct Lane {
 }
 
 impl Lane {
+    fn slots(&self, is_round: bool, has_base: bool) -> &Semaphore {
+        &self.slots[if is_round { 1 + usize::from(has_base) } else { 0 }]
+    }
+
     fn run(&self, transfer: impl FnOnce() -> Result<(), NodeError>) -> Result<(), NodeError> {
         self.running.inc();
         let outcome = transfer().inspect_err(|_| _ = self.failures.inc());
@@ -90,7 +105,7 @@ impl Transfers {
     ) -> Arc<Self> {
         let (bytes, running, failures): (Family<_, Counter>, Family<_, Gauge>, Family<_, Counter>) = Default::default();
         let lane = |direction: &'static str| Lane {
-            slots: Semaphore::new(MOST_AT_ONCE),
+            slots: [MOST_AT_ONCE, MOST_ROUNDS, MOST_ROUNDS].map(Semaphore::new),
             bandwidth: bytes_per_second.map(Bandwidth::new),
             bytes: bytes.get_or_create_owned(&[("direction", direction)]),
             running: running.get_or_create_owned(&[("direction", direction)]),
@@ -103,15 +118,15 @@ impl Transfers {
         Arc::new(Self { credentials, tickets: Mutex::default(), sending, receiving })
     }
 
-    pub fn issue(&self, offer: Offer) -> Result<Vec<u8>, SysError> {
+    pub fn issue(&self, issued: Issued) -> Result<Vec<u8>, SysError> {
         let (secret, mut tickets) = (linux::random::<32>()?, self.tickets.lock());
         tickets.retain(|_, (_, issued)| issued.elapsed() < TICKET_LIFE);
-        tickets.insert(Sha256::digest(secret).into(), (offer, Instant::now()));
+        tickets.insert(Sha256::digest(secret).into(), (issued, Instant::now()));
         Ok(secret.into())
     }
 
     /// A ticket is good once.
-    pub fn redeem(&self, secret: &[u8]) -> Option<Offer> {
+    pub fn redeem(&self, secret: &[u8]) -> Option<Issued> {
         let (offer, issued) = self.tickets.lock().remove(Sha256::digest(secret).as_slice())?;
         (issued.elapsed() < TICKET_LIFE).then_some(offer)
     }
@@ -120,12 +135,12 @@ impl Transfers {
     pub async fn send(
         self: Arc<Self>,
         node: Arc<Node>,
-        offer: Offer,
+        Issued { offer, is_round }: Issued,
         request: berth::ReadRequest,
         theirs: Option<Streaming<berth::BlockDigests>>,
         chunks: mpsc::Sender<Result<berth::Chunk, Status>>,
     ) -> Result<(), NodeError> {
-        let (_slot, transfers) = (self.sending.slots.acquire().await, self.clone());
+        let (_slot, transfers) = (self.sending.slots(is_round, request.base.is_some()).acquire().await, self.clone());
         let job = Job::new(&node, self.sending.bandwidth.clone());
         let _hung_up = job.stop.clone().drop_guard();
         node.concurrently(move |node| {
@@ -138,8 +153,15 @@ impl Transfers {
                 })),
                 None => base.map_or(Since::Zeros, Since::Snapshot),
             };
-            let mut stream =
-                Outgoing { lane, job: &job, chunks, chain: Chain::default(), base: base.map(Version::of), end };
+            let mut stream = Outgoing {
+                lane,
+                job: &job,
+                chunks,
+                chain: Chain::default(),
+                base: base.map(Version::of),
+                end,
+                is_round,
+            };
             lane.run(|| {
                 job.copy(&mut offer.view(node, &job, since), &mut stream, request.start..end)?;
                 stream.send(berth::Chunk { offset: end, ..Default::default() })
@@ -154,16 +176,16 @@ impl Transfers {
         secret: Vec<u8>,
         offered: berth::ticket::Differences,
     ) -> Differences {
-        let transfers = self.clone();
+        let (transfers, is_round) = (self.clone(), offered.is_round);
         Differences {
             bases: offered.bases.into_iter().map(Version).collect(),
             unix_nanos: offered.unix_nanos,
-            open: Box::new(|start| Box::new(Incoming { transfers, source, secret, start })),
+            open: Box::new(move |start| Box::new(Incoming { transfers, source, secret, start, is_round })),
         }
     }
 
     pub fn view(self: &Arc<Self>, source: Address, secret: Vec<u8>, shape: Shape, version: Version) -> RemoteView {
-        let view = Box::new(Incoming { transfers: self.clone(), source, secret, start: Start::Zeros });
+        let view = Box::new(Incoming { transfers: self.clone(), source, secret, start: Start::Zeros, is_round: false });
         RemoteView {
             shape,
             version,
@@ -183,14 +205,18 @@ struct Outgoing<'a> {
     chain: Chain,
     base: Option<Version>,
     end: u64,
+    is_round: bool,
 }
 
 impl Outgoing<'_> {
     fn send(&mut self, mut chunk: berth::Chunk) -> Result<(), NodeError> {
         (chunk.checksum, chunk.base) = (self.chain.next(&chunk), self.base.map(|version| version.0));
         self.lane.bytes.inc_by(chunk.data.len() as u64);
-        let sent = cluster::bulk_runtime().block_on(self.job.stop.run_until_cancelled(self.chunks.send(Ok(chunk))));
-        self.job.expect_wanted().and(sent.and_then(Result::ok).ok_or_else(|| broken("the other side has left")))
+        let patience = if self.is_round { LONGEST_STALL } else { Duration::MAX };
+        let send = async { timeout(patience, self.chunks.send(Ok(chunk))).await };
+        let sent = cluster::bulk_runtime().block_on(self.job.stop.run_until_cancelled(send));
+        self.job.expect_wanted()?;
+        matches!(sent, Some(Ok(Ok(())))).then_some(()).ok_or_else(|| broken("the other side has left or stalled"))
     }
 }
 
@@ -219,6 +245,7 @@ struct Incoming {
     source: Address,
     secret: Vec<u8>,
     start: Start,
+    is_round: bool,
 }
 
 /// Tells `sink` all the while that the view is still at `position`.
@@ -258,7 +285,7 @@ impl Incoming {
         let lost =
             |error: &(dyn std::error::Error + 'static)| broken(format!("{source}: {}", cluster::root_cause(error)));
         let (mut chain, mut position) = (Chain::default(), range.start);
-        let _slot = wait(lane.slots.acquire(), position, sink)?;
+        let _slot = wait(lane.slots(self.is_round, self.base().is_some()).acquire(), position, sink)?;
         let mut stream = wait(self.open(&range, ours), position, sink)?.map_err(|error| lost(error.as_ref()))?;
         loop {
             let chunk = wait(stream.message(), position, sink)?.map_err(|status| match status.code() {

@@ -228,3 +228,58 @@ fn it_outlasts_a_failed_owner_and_goes_to_the_trash_if_it_missed_the_delete() {
     eventually("it is in the trash", || lab.trash(1).len() == 1);
     lab.await_standbys(&[]);
 }
+
+#[test]
+fn a_standby_that_a_new_controller_cannot_see_is_not_taken_for_none() {
+    let mut lab = Lab::on_xfs(&["64Mi", "128Mi", "64Mi"], &[]);
+    let volume = lab.provision_with_standby("availability", "b");
+    let annotation =
+        || lab.api.get(&format!("{PVS}/data"))["metadata"]["annotations"]["berth.csi.local/standby"].take();
+    eventually("the PersistentVolume names it", || annotation() == "b");
+    lose(&mut lab, 0);
+    let is_refused = |lab: &mut Lab, words: &str| {
+        lab.nodes[1].start();
+        lab.controller.crash_and_restart();
+        eventually(words, || lab.nodes[2].stage(&lab.at(2, &volume)).unwrap_err().message().contains(words));
+        lab.nodes[1].kill();
+    };
+
+    lab.nodes[1].kill();
+    run("umount", &[text(&lab.controller.path("pool1"))]);
+    is_refused(&mut lab, "is unavailable");
+    lab.controller.sandbox.mount_disk("pool1");
+    let record = lab.standby_file(1, &volume.1).with_file_name("record.json");
+    let sound = std::fs::read(&record).unwrap();
+    std::fs::write(&record, "damaged").unwrap();
+    is_refused(&mut lab, "record may be damaged");
+
+    std::fs::write(&record, sound).unwrap();
+    lab.nodes[1].start();
+    assert_data(&lab.mount(2, &volume).target, 1);
+}
+
+#[test]
+fn the_old_copy_serves_when_the_new_owner_is_lost_at_the_end_of_a_move() {
+    let mut lab = Lab::on_xfs(&["64Mi", "64Mi"], &[]);
+    let volume = lab.provision_with_standby("availability", "b");
+    lab.fill(0, &volume, 3);
+    lab.trap.arm("Retire", false);
+    let (client, at) = (Client::clone(&lab.nodes[1]), lab.at(1, &volume));
+    std::thread::spawn(move || client.stage(&at));
+    eventually("the owner is swapped", || lab.trap.is_holding());
+    lab.controller.kill();
+    lose(&mut lab, 1);
+    lab.trap.open();
+    lab.controller.start();
+    assert_data(&lab.mount(0, &volume).target, 3);
+}
+
+#[test]
+fn one_whose_disk_has_failed_is_made_anew() {
+    let lab = Lab::on_xfs(&["64Mi", "128Mi", "64Mi"], &[]);
+    let volume = lab.provision_with_standby("durability", "b");
+    run("xfs_io", &["-x", "-c", "shutdown", text(&lab.controller.path("pool1"))]);
+    let is_on_c = || lab.nodes[2].json(&["volume", "list", "--standbys"])[0]["standby"]["dataAt"].is_string();
+    eventually("c has one", is_on_c);
+    assert_data(&lab.standby_file(2, &volume.1), 1);
+}

@@ -171,7 +171,7 @@ fn a_backup_answers_the_calls_of_a_snapshot() {
     assert_eq!(berth.back_up("nightly", &one).unwrap(), backup);
     let by_id =
         |berth: &Server| berth.snapshots(csi::ListSnapshotsRequest { snapshot_id: id.clone(), ..Default::default() });
-    assert_eq!(by_id(&berth).unwrap().0, [id.clone()]);
+    assert_eq!(by_id(&berth).unwrap().0, [id.as_str()]);
     // An empty mount point says nothing of the backups.
     fs::rename(berth.path("share"), berth.path("away")).and_then(|()| fs::create_dir(berth.path("share"))).unwrap();
     berth.crash_and_restart();

@@ -110,7 +110,10 @@ fn cut_off_while_applying([a, b]: &mut [Agent; 2]) -> (String, std::path::PathBu
     let id = a.create_unpinned(&spec).unwrap();
     write(a, &spec, &id, 0, 2 * MI, 1);
     a.round(&id, b).unwrap();
-    let newest = write(a, &spec, &id, 0, 2 * MI, 2);
+    let at = a.use_volume(&spec, &id);
+    (0..32).for_each(|piece| write_noise(&at.target, piece * MI / 8, MI / 16, piece.unsigned_abs()));
+    let newest = fs::read(&at.target).unwrap();
+    a.unmount(&at);
     b.slow_down();
     let order = a.cut_round(&id, b).unwrap();
     std::thread::scope(|scope| {

@@ -32,10 +32,10 @@ fn the_copy_of_a_lost_node_is_no_base_and_no_standby() {
     a.round(&id, &b).unwrap();
     let newest = write(&a, &spec, &id, 0, MI, 2);
     b.promote(&id, 1).unwrap();
-    refused(b.follow(a.cut_round(&id, &b).unwrap()), Aborted, &[]);
+    refused(b.follow(a.cut_round(&id, &b).unwrap()), FailedPrecondition, &["a copy of it is still here"]);
     assert!(b.bytes_of(&id) == older);
 
-    refused(a.follow(b.cut_round(&id, &a).unwrap()), Aborted, &[]);
+    refused(a.follow(b.cut_round(&id, &a).unwrap()), FailedPrecondition, &["a copy of it is still here"]);
     a.retire(&id, &b).unwrap();
     assert_eq!(b.sent_during(|| b.round(&id, &a).unwrap()), 8.0);
     a.crash_and_restart();

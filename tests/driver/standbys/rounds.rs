@@ -186,3 +186,26 @@ fn a_standby_that_cannot_work_is_infeasible_and_changes_nothing() {
     a.modify(&small, &[("standbyEvery", "0")]).unwrap();
     assert!(a.parameters(&small).get("standbyEvery").is_none());
 }
+
+#[test]
+fn rounds_that_hang_keep_no_move_waiting() {
+    let [a, mut b] = on_xfs("");
+    let ids = [0, 1, 2, 3, 4].map(|name| {
+        let spec = Spec::new(&name.to_string(), "block", 32 * MI);
+        let id = a.create_unpinned(&spec).unwrap();
+        // The last one stays empty, so that its move has no write to stall in.
+        (name < 4).then(|| write(&a, &spec, &id, 0, 32 * MI, 1));
+        id
+    });
+    b.slow_down();
+    fs::write(b.path("STALL"), "").unwrap();
+    race(4, |index| refused(b.follow(a.cut_round(&ids[index], &b).unwrap()), Aborted, &[]));
+    std::thread::scope(|scope| {
+        let moving = scope.spawn(|| a.hand_over(&ids[4], 1, &b).unwrap());
+        let has_moved = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            eventually("it has moved", || moving.is_finished())
+        }));
+        ["STALL", "SLOW"].iter().for_each(|name| fs::remove_file(b.path(name)).unwrap());
+        has_moved.unwrap();
+    });
+}

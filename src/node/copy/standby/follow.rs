@@ -62,10 +62,17 @@ impl Node {
                 matches!(copy.state(), State::Arriving(_)) && lock.node.jobs.is_abandoned(id, MOVE_PATIENCE)
             };
             lock.in_pool(&pool, id)?.filter(is_given_up).map_or(Ok(()), LockedVolume::erase)?;
-            // An old copy goes to the trash first, and an order that has come late would take the standby back in time.
-            if pool.entry(id).is_some() || point.is_some_and(|it| it.version != version && Some(it.version) != base) {
-                return Err(NodeError::Busy);
-            }
+            match lock.in_pool(&pool, id)? {
+                Some(copy) if copy.state().progress().is_none() => {
+                    Err(NodeError::Outdated("a copy of it is still here"))
+                }
+                Some(_) => Err(NodeError::Busy),
+                // An order that has come late would take the standby back in time.
+                None if point.is_some_and(|it| it.version != version && Some(it.version) != base) => {
+                    Err(NodeError::Busy)
+                }
+                None => Ok(()),
+            }?;
             lock.begin_round(&pool, round)
         };
         self.exclusively(id, begin).await?;
@@ -125,7 +132,7 @@ impl LockedVolume<'_> {
         let Round { remote, differences: Differences { bases, unix_nanos, open }, .. } = round;
         let (done, base) = content.start_for(remote.version);
         let view = match base {
-            Base::Zeros => remote.view,
+            Base::Zeros => open(Start::Zeros),
             Base::Version(version) if bases.contains(&version) => open(Start::Version(version)),
             // Only a thin one's map is sure: that of a thick one comes from a filesystem that may be half written.
             _ if self.settings.provisioning == Provisioning::Thin => {
@@ -173,6 +180,7 @@ fn fill(node: &Arc<Node>, job: &Job, standby: &Volume, mut view: Box<dyn View>) 
     let mut target = VolumeTarget::open(node, job, standby)?;
     let rest = target.rest();
     target.verifies = true;
+    target.write_side_by_side()?;
     job.copy(view.as_mut(), &mut target, rest).and_then(|()| target.flush())
 }
 

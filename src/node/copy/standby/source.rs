@@ -33,6 +33,11 @@ fn served_by(snapshot: &Volume) -> Option<VolumeId> {
     snapshot.source.filter(|source| snapshot.temporary && names(*source).contains(&snapshot.name))
 }
 
+/// All that was durable before this is in it. Its own time is later: LVM lets the writer go on before it answers.
+fn point_of(snapshot: &Volume) -> u64 {
+    snapshot.created_unix_nanos.saturating_sub(u64::from(snapshot.pause_micros.unwrap_or_default()) * 1000)
+}
+
 impl Node {
     /// A standby that the volume has already is always feasible, so going back cannot fail.
     pub(in crate::node) fn check_standby(
@@ -105,7 +110,7 @@ impl Node {
             self.round_snapshots(id).into_iter().partition(|it| is_held(it) && held.point_unix_nanos.is_some());
         // Several controllers ask for one round, and each asks again for as long as it lasts.
         let is_newer = |it: &Volume| match held.point_unix_nanos {
-            Some(time) => it.created_unix_nanos > time,
+            Some(time) => point_of(it) > time,
             // Not the base of another standby, which may be as old as its interval.
             None => self.jobs.is_unread(it.id) || self.jobs.is_being_read(it.id),
         };
@@ -124,7 +129,7 @@ impl Node {
         let (offer, snapshot) = self.exclusively(snapshot.id, move |lock| lock.offer_round(snapshot.id)).await?;
         // Read after the cut, so that it is no older than the data.
         let (_, volume) = self.inspect("a round", Some(id), look).await?;
-        Ok((offer, volume, snapshot.created_unix_nanos))
+        Ok((offer, volume, point_of(&snapshot)))
     }
 
     /// The cheapest for later rounds comes first: a snapshot beside the base, one in its place, a thin copy.
