@@ -6,7 +6,7 @@ mod support;
 mod measure;
 
 use std::{
-    fs::File,
+    fs::{self, File},
     path::Path,
     process::{Command, Stdio},
     sync::Arc,

@@ -116,7 +116,7 @@ impl Settings {
         let limits = LimitKind::ALL.map(|kind| (kind.key(), kind.show(self.limits.get(kind))));
         let kept = ("keepDeletedFor", show_duration(self.keep_deleted_for()));
         // Empty while there is none, since an earlier release refuses the key.
-        let standby = (self.standby_seconds > 0).then(|| show_duration(self.standby_every())).unwrap_or_default();
+        let standby = if self.standby_seconds > 0 { show_duration(self.standby_every()) } else { String::new() };
         let always = [("provisioning", self.provisioning.to_string()), kept].into_iter().chain(limits);
         always.chain(self.backups.entries()).chain([(STANDBY_KEY, standby)])
     }

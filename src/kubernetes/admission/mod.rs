@@ -1,6 +1,6 @@
-//! Places a new pod near its volumes, and has it made again when that place has gone stale.
+//! Places a new pod near its volumes, has it made again when that place has gone stale, and holds its eviction.
 //!
-//! This only saves moves. Ownership is enforced at stage, so a pod that gets past does no harm.
+//! This only saves time. Ownership is enforced at stage, so a pod that gets past does no harm.
 
 mod affinity;
 mod destination;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{RETRY_PAUSE, Readiness, Standbys};
+use super::{RETRY_PAUSE, Standbys, status::Readiness};
 use crate::{
     kubernetes::{OwnershipError, caches::Pv},
     volume::{Location, VolumeId},
