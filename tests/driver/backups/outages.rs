@@ -66,6 +66,8 @@ fn a_store_that_hangs_holds_up_no_call_and_the_backup_goes_on_after_a_kill() {
     // Nobody asks for it.
     eventually("the backup is whole", || listed(&berth)[0]["ready"] == true);
     assert_eq!(proxy.take_sent() / MI, 64 - done / MI);
+    // The store has it a moment before the node has ended the try.
+    assert_eq!(berth.back_up_patiently("nightly", &at.id), backup.snapshot_id);
     assert_eq!(berth.back_up("nightly", &at.id).unwrap().creation_time, backup.creation_time);
     assert!(restored(&berth, &backup.snapshot_id) == expected);
     eventually("its snapshot is gone", || berth.on_disk_count() == 0);
