@@ -20,6 +20,19 @@ impl DirPool {
         Ok(())
     }
 
+    fn prepare<'a>(
+        &'a self,
+        source: &Volume,
+        copy: Option<&Volume>,
+        view: Version,
+        ledger: &'a Ledger,
+    ) -> Result<Option<Box<dyn Cut + 'a>>, PoolError> {
+        match self.blank_for_reflink().map_err(classify)? {
+            Some(to) => self.prepare_reflink(source, copy, view, to, ledger),
+            None => Ok(self.prepare_snapshot(source, view, ledger)?),
+        }
+    }
+
     pub(super) fn view_path(&self, view: Version) -> PathBuf {
         self.root.join(VIEWS).join(view.to_string())
     }
@@ -53,10 +66,7 @@ impl Views for DirPool {
         copy: &Volume,
         ledger: &'a Ledger,
     ) -> Result<Option<Box<dyn Cut + 'a>>, PoolError> {
-        match self.blank_for_reflink().map_err(classify)? {
-            Some(to) => self.prepare_reflink(source, Some(copy), Version::of(copy.id), to, ledger),
-            None => Ok(self.prepare_snapshot(source, Version::of(copy.id), ledger)?),
-        }
+        self.prepare(source, Some(copy), Version::of(copy.id), ledger)
     }
 
     fn prepare_view<'a>(
@@ -65,10 +75,7 @@ impl Views for DirPool {
         view: Version,
         ledger: &'a Ledger,
     ) -> Result<Option<Box<dyn Cut + 'a>>, PoolError> {
-        match self.blank_for_reflink().map_err(classify)? {
-            Some(to) => self.prepare_reflink(source, None, view, to, ledger),
-            None => Ok(self.prepare_snapshot(source, view, ledger)?),
-        }
+        self.prepare(source, None, view, ledger)
     }
 
     fn sharing_provisioning(&self, source: &Volume) -> Option<Provisioning> {
