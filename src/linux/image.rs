@@ -2,21 +2,25 @@
 
 use std::{
     fs::File,
-    ops::Range,
+    ops::{DerefMut, Range},
     os::{
         fd::AsRawFd,
         unix::fs::{FileExt, OpenOptionsExt},
     },
     path::{Path, PathBuf},
     sync::Arc,
+    thread,
 };
 
+use memmap2::{Advice, MmapMut};
 use nix::{
     errno::Errno,
     fcntl::{AT_FDCWD, AtFlags, PosixFadviseAdvice, posix_fadvise},
     libc,
     unistd::{Whence, linkat, lseek},
 };
+
+use parking_lot::Mutex;
 
 use super::{BlockMap, Doing, SysError};
 use crate::volume::Bytes;
@@ -27,16 +31,27 @@ pub const LARGEST_IO: usize = 1 << 20;
 /// Shorter runs of zeros are copied, since skipping them would cost more in small writes.
 pub const GRAIN: usize = 64 << 10;
 
+const HUGE_PAGE: usize = 2 << 20;
+/// Enough to keep a disk busy with small reads.
+const READERS: usize = 8;
+
 /// Memory for one direct read or write.
-pub struct Buffer(Vec<u8>);
+pub struct Buffer(Box<dyn DerefMut<Target = [u8]> + Send + Sync>);
 
 impl Default for Buffer {
     fn default() -> Self {
-        Self(vec![0; LARGEST_IO + SECTOR])
+        Self(Box::new(vec![0; LARGEST_IO + SECTOR]))
     }
 }
 
 impl Buffer {
+    /// In one huge page, if the kernel has one. A disk takes that as one segment, and small pages as 256.
+    pub fn contiguous() -> Result<Self, SysError> {
+        let memory = MmapMut::map_anon(HUGE_PAGE).doing(|| "map memory".into())?;
+        let _ = memory.advise(Advice::HugePage);
+        Ok(Self(Box::new(memory)))
+    }
+
     /// The same bytes at each call.
     pub fn first(&mut self, length: u64) -> Result<&mut [u8], Errno> {
         let start = self.0.as_ptr().align_offset(SECTOR);
@@ -115,6 +130,26 @@ impl Image {
         let bytes = buffer.first(range.end - range.start).at("read", &self.path)?;
         self.file.read_exact_at(bytes, range.start).at("read", &self.path)?;
         Ok(bytes)
+    }
+
+    /// Reads `ranges` side by side, and returns their bytes one after the other.
+    pub fn read_scattered<'a>(&self, ranges: &[Range<u64>], buffer: &'a mut Buffer) -> Result<&'a [u8], SysError> {
+        let bytes = buffer.first(ranges.iter().map(|it| it.end - it.start).sum()).at("read", &self.path)?;
+        let (mut unassigned, mut parts) = (&mut *bytes, Vec::new());
+        for range in ranges {
+            let part = usize::try_from(range.end - range.start).ok().and_then(|end| unassigned.split_off_mut(..end));
+            parts.push((part.ok_or(Errno::EMSGSIZE).at("read", &self.path)?, range.start));
+        }
+        let parts = Mutex::new(parts.into_iter());
+        let read =
+            || std::iter::from_fn(|| parts.lock().next()).try_for_each(|(part, at)| self.file.read_exact_at(part, at));
+        let outcome = thread::scope(|scope| {
+            let helpers = (1..READERS.min(ranges.len() / 2)).map(|_| thread::Builder::new().spawn_scoped(scope, read));
+            let helpers: Vec<_> = helpers.collect::<Result<_, _>>()?;
+            let own = read();
+            helpers.into_iter().try_for_each(|it| it.join().unwrap_or(Err(Errno::EINTR.into()))).and(own)
+        });
+        outcome.at("read", &self.path).map(|()| &*bytes)
     }
 
     pub fn write(&self, offset: u64, bytes: &[u8], buffer: &mut Buffer) -> Result<(), SysError> {

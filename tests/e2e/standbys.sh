@@ -56,12 +56,14 @@ E
   set_up_bank "$1-0" --scale "$2" --init-steps dtGp
 }
 
-# Keeps the same rate of writes at any size. load_database POD
+# Keeps the same rate of writes at any size. load_database POD [COMMITS]
 load_database() {
-  local before
+  local before commits
   before=$(query "$1" 'select count(*) from receipts')
   run_bank "$1" 3600 --rate 200 --scale "$(query "$1" 'select count(*) from pgbench_branches')" >"$STATE/pgbench.log" 2>&1 &
-  until_prints t query "$1" "select count(*) > $before + 1000 from receipts"
+  for commits in $(seq 1000 1000 "${2:-1000}"); do
+    until_prints t query "$1" "select count(*) > $before + $commits from receipts"
+  done
 }
 
 # calls NODE METHOD SINCE: the start and the end of each such call, in seconds.
@@ -91,7 +93,8 @@ a_drain_loses_no_commit_and_waits_only_for_the_rest() {
     app scale "statefulset/$name" --replicas 1 >/dev/null
     await_database "$name-0"
 
-    load_database "$name-0"
+    # Until its buffers have all been used, a database has less to write at shutdown the earlier it is stopped.
+    load_database "$name-0" 12000
     since=$(now)
     drain_with_data "$to"
     same "the owner when the drain returns" "$from" "$(volume "data-$name-0" .node)"

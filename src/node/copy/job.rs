@@ -16,8 +16,10 @@ use crate::{
     volume::VolumeId,
 };
 
-/// The most work that a crash loses.
+/// The work that a crash loses. Nothing is copied during a checkpoint, so where they are slow they are rarer.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(1);
+const LONGEST_CHECKPOINT_INTERVAL: Duration = Duration::from_secs(30);
+const COPYING_PER_CHECKPOINT: u32 = 30;
 const LONGEST_NAP: Duration = Duration::from_millis(50);
 
 pub enum Piece<'a> {
@@ -115,7 +117,7 @@ impl Job {
     }
 
     pub fn copy(&self, view: &mut dyn View, target: &mut dyn Target, range: Range<u64>) -> Result<(), NodeError> {
-        let (mut done, mut saved) = (range.start, Instant::now());
+        let (mut done, mut due) = (range.start, Instant::now() + CHECKPOINT_INTERVAL);
         let copied = view.read(range.clone(), &mut |piece| {
             self.expect_wanted()?;
             let span = match &piece {
@@ -132,9 +134,12 @@ impl Job {
                 Piece::Zeros(zeros) => target.zero(zeros)?,
             }
             done = span.end;
-            if saved.elapsed() > CHECKPOINT_INTERVAL {
+            if let start = Instant::now()
+                && start > due
+            {
                 target.checkpoint(done)?;
-                saved = Instant::now();
+                let interval = start.elapsed() * COPYING_PER_CHECKPOINT;
+                due = Instant::now() + interval.clamp(CHECKPOINT_INTERVAL, LONGEST_CHECKPOINT_INTERVAL);
             }
             Ok(())
         });

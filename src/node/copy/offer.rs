@@ -80,7 +80,7 @@ impl OfferedView<'_> {
     fn read_changes(&self, base: VolumeId, image: &Image, range: Range<u64>, sink: Sink) -> Result<(), NodeError> {
         let changed = changes::list(self.node, self.job, Some(base), self.offer.id, range.start)?;
         // Finding the end of a run of data walks all its extents, so each run is looked for once.
-        let (mut buffer, mut data) = (Buffer::default(), 0..0);
+        let (mut batch, mut data) = (Batch::default(), 0..0);
         for Range { mut start, end } in changed.ranges.within(range.clone()) {
             while start < end {
                 if data.end <= start {
@@ -88,13 +88,39 @@ impl OfferedView<'_> {
                 }
                 let is_data = data.start <= start;
                 let part = start..end.min(if is_data { data.end.min(start + LARGEST_IO as u64) } else { data.start });
-                let bytes = if is_data { image.read(part.clone(), &mut buffer)? } else { &[] };
                 start = part.end;
-                sink(if image::is_zeros(bytes) { Piece::Zeros(part) } else { Piece::Data(part.start, bytes) })?;
+                if !is_data || batch.length + (part.end - part.start) > LARGEST_IO as u64 {
+                    self.give(image, &mut batch, sink)?;
+                }
+                if is_data {
+                    batch.length += part.end - part.start;
+                    batch.ranges.push(part);
+                } else {
+                    self.expect_unchanged().and_then(|_| sink(Piece::Zeros(part)))?;
+                }
             }
         }
-        Ok(())
+        self.give(image, &mut batch, sink)
     }
+
+    fn give(&self, image: &Image, batch: &mut Batch, sink: Sink) -> Result<(), NodeError> {
+        let (ranges, _) = (std::mem::take(&mut batch.ranges), std::mem::take(&mut batch.length));
+        let mut rest = image.read_scattered(&ranges, &mut batch.buffer)?;
+        self.expect_unchanged()?;
+        ranges.into_iter().try_for_each(|range| {
+            let bytes = usize::try_from(range.end - range.start).ok().and_then(|end| rest.split_off(..end));
+            let bytes = bytes.ok_or(NodeError::Interrupted)?;
+            sink(if image::is_zeros(bytes) { Piece::Zeros(range) } else { Piece::Data(range.start, bytes) })
+        })
+    }
+}
+
+/// Changed ranges that are read at once, since a database's are small and scattered.
+#[derive(Default)]
+struct Batch {
+    ranges: Vec<Range<u64>>,
+    length: u64,
+    buffer: Buffer,
 }
 
 impl View for OfferedView<'_> {
@@ -108,7 +134,7 @@ impl View for OfferedView<'_> {
         let checked: Sink = &mut |piece| self.expect_unchanged().and_then(|_| sink(piece));
         let read = match &mut since {
             Since::Zeros => View::read(&mut image, range, checked),
-            Since::Snapshot(base) => self.read_changes(*base, &image, range, checked),
+            Since::Snapshot(base) => self.read_changes(*base, &image, range, sink),
             Since::Digests(next) => digests::give_differences(&image, next, range, checked),
         };
         self.since = since;

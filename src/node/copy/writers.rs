@@ -9,15 +9,31 @@ use parking_lot::Mutex;
 
 use crate::linux::{
     Doing, SysError,
-    image::{Buffer, Image},
+    image::{Buffer, Image, LARGEST_IO},
 };
 
 const THREADS: usize = 4;
+/// Small writes are handed over together, which spares two switches between threads for each.
+const MOST_WRITES: usize = 64;
 
-struct Write {
-    offset: u64,
-    length: u64,
+/// Writes that one thread makes. Their bytes lie in the buffer, one after the other.
+struct Batch {
+    /// Offsets and lengths.
+    writes: Vec<(u64, usize)>,
+    length: usize,
     buffer: Buffer,
+}
+
+impl Batch {
+    fn write(&mut self, image: &Image, spare: &mut Buffer, verifies: bool) -> Written {
+        let mut rest = &*self.buffer.first(std::mem::take(&mut self.length) as u64).at("write", &image.path)?;
+        for (offset, length) in self.writes.drain(..) {
+            if !write(image, offset, rest.split_off(..length).unwrap_or_default(), spare, verifies)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
 }
 
 /// False if the disk does not return what was written.
@@ -25,10 +41,11 @@ pub type Written = Result<bool, SysError>;
 
 pub struct Writers {
     /// `None` once they are to end.
-    queue: Option<mpsc::Sender<Write>>,
-    ended: mpsc::Receiver<(Buffer, Written)>,
+    queue: Option<mpsc::Sender<Batch>>,
+    ended: mpsc::Receiver<(Batch, Written)>,
     threads: Vec<JoinHandle<()>>,
-    idle: Vec<Buffer>,
+    /// The last one is being filled.
+    idle: Vec<Batch>,
     /// For good, since nobody can say which of the writes so far have been made.
     has_failed: bool,
 }
@@ -41,17 +58,18 @@ pub fn write(image: &Image, offset: u64, bytes: &[u8], spare: &mut Buffer, verif
 
 impl Writers {
     pub fn start(image: &Image, verifies: bool) -> Result<Self, SysError> {
-        let ((queue, waiting), (done, ended)) = (mpsc::channel::<Write>(), mpsc::channel());
-        let (waiting, idle) = (Arc::new(Mutex::new(waiting)), (0..THREADS).map(|_| Buffer::default()).collect());
+        let ((queue, waiting), (done, ended)) = (mpsc::channel::<Batch>(), mpsc::channel());
+        let batch = |_| Ok(Batch { writes: Vec::new(), length: 0, buffer: Buffer::contiguous()? });
+        let (waiting, idle) =
+            (Arc::new(Mutex::new(waiting)), (0..THREADS).map(batch).collect::<Result<_, SysError>>()?);
         let mut writers = Self { queue: Some(queue), ended, threads: Vec::new(), idle, has_failed: false };
         for _ in 0..THREADS {
             let image = Image { file: image.file.clone(), path: image.path.clone(), map: None };
             let (waiting, done, mut spare) = (waiting.clone(), done.clone(), Buffer::default());
             let work = move || {
-                for Write { offset, length, mut buffer } in std::iter::from_fn(|| waiting.lock().recv().ok()) {
-                    let bytes = buffer.first(length).at("write", &image.path);
-                    let written = bytes.and_then(|bytes| write(&image, offset, bytes, &mut spare, verifies));
-                    let _ = done.send((buffer, written));
+                for mut batch in std::iter::from_fn(|| waiting.lock().recv().ok()) {
+                    let written = batch.write(&image, &mut spare, verifies);
+                    let _ = done.send((batch, written));
                 }
             };
             writers
@@ -63,25 +81,33 @@ impl Writers {
 
     /// What it returns may be of an earlier write.
     pub fn write(&mut self, offset: u64, bytes: &[u8]) -> Written {
-        if !self.await_idle(1)? {
-            return Ok(false);
+        if self.idle.last().is_some_and(|it| it.writes.len() == MOST_WRITES || it.length + bytes.len() > LARGEST_IO) {
+            self.hand_over();
         }
-        let (mut buffer, length) = (self.idle.pop().unwrap_or_default(), bytes.len() as u64);
-        self.has_failed = true;
-        buffer.first(length).doing(|| "queue a write".into())?.copy_from_slice(bytes);
-        self.has_failed = self.queue.as_ref().is_none_or(|queue| queue.send(Write { offset, length, buffer }).is_err());
-        Ok(!self.has_failed)
+        let (true, Some(batch)) = (self.await_idle(1)?, self.idle.last_mut()) else { return Ok(false) };
+        let filled = batch.buffer.first((batch.length + bytes.len()) as u64).doing(|| "queue a write".into());
+        filled.inspect_err(|_| self.has_failed = true)?[batch.length..].copy_from_slice(bytes);
+        batch.length += bytes.len();
+        batch.writes.push((offset, bytes.len()));
+        Ok(true)
     }
 
     /// Returns once all writes so far have been made.
     pub fn drain(&mut self) -> Written {
+        self.hand_over();
         self.await_idle(THREADS)
+    }
+
+    fn hand_over(&mut self) {
+        if let Some(batch) = self.idle.pop_if(|batch| !batch.writes.is_empty()) {
+            self.has_failed |= self.queue.as_ref().is_none_or(|queue| queue.send(batch).is_err());
+        }
     }
 
     fn await_idle(&mut self, count: usize) -> Written {
         while self.idle.len() < count && !self.has_failed {
-            let Ok((buffer, written)) = self.ended.recv() else { return Ok(false) };
-            self.idle.push(buffer);
+            let Ok((batch, written)) = self.ended.recv() else { return Ok(false) };
+            self.idle.push(batch);
             self.has_failed = !matches!(written, Ok(true));
             written?;
         }
