@@ -129,7 +129,7 @@ s3-server:
 	scripts/install-from-conda.sh $(abspath $(TARGET))/s3-server minio:minio-server restic:restic
 
 lvm-tools: test-tools
-	$(INSTALL_PACKAGES) lvm:lvm2 thin_check:thin-provisioning-tools modprobe:kmod
+	$(INSTALL_PACKAGES) lvm:lvm2 thin_check:thin-provisioning-tools modprobe:kmod cryptsetup:cryptsetup-bin
 
 guest-tools: lvm-tools
 	$(INSTALL_PACKAGES) qemu-system-x86_64:qemu-system-x86 /usr/share/doc/busybox-static:busybox-static \

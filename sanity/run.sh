@@ -2,9 +2,9 @@
 # Runs every spec of the official csi-sanity against a berth binary, in mount and in block mode:
 # first against `berth serve`, then through a controller and an agent.
 # Given a volume group, it runs on that instead, with thick or with thin volumes.
-# Usage, as root: run.sh BERTH CSI_SANITY [VG thick|thin]. MODES=mount runs one mode.
+# Usage, as root: run.sh BERTH CSI_SANITY [VG thick|thin [luks2]]. MODES=mount runs one mode.
 set -euo pipefail
-berth=$1 sanity=$2 group=${3:-} provisioning=${4:-}
+berth=$1 sanity=$2 group=${3:-} provisioning=${4:-} encryption=${5:-none}
 work=$(mktemp -d -t berth-sanity.XXXXXX)
 servers=()
 
@@ -71,11 +71,12 @@ check_for_leaks() {
 if [ -n "$group" ]; then
   echo 'iops: unlimited' >"$work/mutable.yaml"
   start serve serve --state-dir "$work/state" --pool "default=lvm:$group"
-  echo "provisioning: $provisioning" >"$work/$provisioning.yaml"
+  echo "{provisioning: $provisioning, encryption: $encryption}" >"$work/$provisioning.yaml"
+  printf '%sSecret: {passphrase: sane}\n' CreateVolume NodeStageVolume >"$work/secrets.yaml"
   export CSI_ENDPOINT=unix://$work/serve.sock
   # With no volume that stays, each spec would wait for a new thin pool.
   "$berth" volume create resident --block --size 4Mi -p "provisioning=$provisioning" >/dev/null
-  check --csi.endpoint "$CSI_ENDPOINT" --csi.testvolumeparameters "$work/$provisioning.yaml"
+  check --csi.endpoint "$CSI_ENDPOINT" --csi.testvolumeparameters "$work/$provisioning.yaml" --csi.secrets "$work/secrets.yaml"
   "$berth" volume delete resident >/dev/null
   check_for_leaks
   exit

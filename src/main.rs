@@ -16,6 +16,9 @@ mod rpc;
 mod store;
 mod volume;
 
+#[global_allocator]
+static ALLOCATOR: linux::WipingAllocator = linux::WipingAllocator;
+
 fn main() -> std::process::ExitCode {
     cli::run()
 }

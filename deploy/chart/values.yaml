@@ -153,6 +153,16 @@ storageClass:
   parameters: {}
   mountOptions: []
 
+# Makes a second StorageClass, with the settings above and encryption=luks2. docs/encryption.md has the steps.
+encryption:
+  enabled: false
+  className: berth-encrypted
+  # The Secret with the key `passphrase`. For one Secret for each claim, give ${pvc.name}-passphrase and ${pvc.namespace}.
+  # The provisioner may then read every Secret, and otherwise only this one.
+  secretName: berth-passphrase
+  # Empty is the release's.
+  secretNamespace: ""
+
 snapshots:
   # auto: if the cluster has the VolumeSnapshot CRDs. They come with the snapshot controller, and not with this chart.
   enabled: auto

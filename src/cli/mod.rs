@@ -9,6 +9,7 @@ mod metrics;
 mod mount;
 mod output;
 mod ownership;
+mod passphrase;
 mod pool;
 mod progress;
 mod repair;

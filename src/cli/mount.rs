@@ -10,6 +10,7 @@ use clap::Args;
 use super::{
     Outcome,
     client::{Client, answer},
+    passphrase::PassphraseArgs,
     volume::Which,
 };
 use crate::{
@@ -18,6 +19,7 @@ use crate::{
         self,
         volume_capability::{AccessMode, AccessType as WireAccessType, BlockVolume, MountVolume, access_mode::Mode},
     },
+    volume::Map,
 };
 
 #[derive(Args)]
@@ -32,6 +34,8 @@ pub struct MountArgs {
     /// A mount flag such as noatime. Repeat it for more
     #[arg(long = "flag", value_name = "FLAG")]
     flags: Vec<String>,
+    #[command(flatten)]
+    passphrase: PassphraseArgs,
 }
 
 /// With no filesystem, a block capability.
@@ -61,7 +65,7 @@ fn staging_path(client: &Client, id: &str) -> Outcome<String> {
 }
 
 pub async fn mount(client: &Client, args: MountArgs) -> Outcome<String> {
-    mount_at(client, &args.which.volume, &args.path, args.read_only, args.flags).await
+    mount_at(client, &args.which.volume, &args.path, args.read_only, args.flags, args.passphrase.secrets()?).await
 }
 
 pub async fn mount_at(
@@ -70,6 +74,7 @@ pub async fn mount_at(
     path: &Path,
     readonly: bool,
     flags: Vec<String>,
+    secrets: Map,
 ) -> Outcome<String> {
     let detail = client.detail(volume).await?;
     let volume = detail.volume.unwrap_or_default();
@@ -79,6 +84,7 @@ pub async fn mount_at(
         volume_id: volume.id.clone(),
         staging_target_path: staging.clone(),
         volume_capability: volume_capability.clone(),
+        secrets,
     };
     answer(client.node().node_stage_volume(stage).await)?;
     let publish = csi::NodePublishVolumeRequest {

@@ -9,7 +9,10 @@ use super::{
     client::{Client, Refused, answer},
     output::Report,
 };
-use crate::{proto::berth, volume::IdType};
+use crate::{
+    proto::berth,
+    volume::{IdType, Map},
+};
 
 /// An orchestrator keeps trying to stage a damaged volume, and holds its lock meanwhile.
 async fn when_free(attempt: impl AsyncFn() -> Result<berth::FilesystemReport, Refused>) -> Outcome<Report> {
@@ -21,12 +24,13 @@ async fn when_free(attempt: impl AsyncFn() -> Result<berth::FilesystemReport, Re
     }
 }
 
-pub async fn check(client: &Client, volume: &str) -> Outcome<Report> {
-    let request = berth::GetVolumeRequest { volume: client.id(IdType::Volume, volume).await?.into() };
+pub async fn check(client: &Client, volume: &str, secrets: Map) -> Outcome<Report> {
+    let request = berth::CheckRequest { volume: client.id(IdType::Volume, volume).await?.into(), secrets };
     when_free(async || answer(client.admin().check_volume(request.clone()).await)).await
 }
 
-pub async fn repair(client: &Client, volume: &str, without_snapshot: bool) -> Outcome<Report> {
-    let request = berth::RepairRequest { volume: client.id(IdType::Volume, volume).await?.into(), without_snapshot };
+pub async fn repair(client: &Client, volume: &str, without_snapshot: bool, secrets: Map) -> Outcome<Report> {
+    let request =
+        berth::RepairRequest { volume: client.id(IdType::Volume, volume).await?.into(), without_snapshot, secrets };
     when_free(async || answer(client.admin().repair_volume(request.clone()).await)).await
 }

@@ -44,6 +44,9 @@ pub struct RecoverArgs {
     /// The storageClassName of the new claims
     #[arg(long, default_value = "berth", value_name = "NAME")]
     storage_class: String,
+    /// The same for the claims that were encrypted [default: the value of --storage-class]
+    #[arg(long, value_name = "NAME")]
+    encrypted_storage_class: Option<String>,
     /// Their volumeAttributesClassName
     #[arg(long, value_name = "NAME")]
     attributes_class: Option<String>,
@@ -143,6 +146,7 @@ fn objects(backup: &berth::Volume, driver: &str, args: &RecoverArgs) -> [Value; 
     let name = format!("berth-backup-{}", Digest::of(&backup.id));
     let mode = if backup.kind == "block" { "Block" } else { "Filesystem" };
     let size = Some(backup.size_bytes.saturating_sub(backup.rounding_bytes)).filter(|size| *size > 0);
+    let encrypted_class = args.encrypted_storage_class.as_ref().filter(|_| super::passphrase::is_encrypted(backup));
     let content = json!({
         "apiVersion": "snapshot.storage.k8s.io/v1",
         "kind": "VolumeSnapshotContent",
@@ -167,7 +171,7 @@ fn objects(backup: &berth::Volume, driver: &str, args: &RecoverArgs) -> [Value; 
         "metadata": {"namespace": namespace, "name": claim},
         "spec": {
             "accessModes": ["ReadWriteOnce"],
-            "storageClassName": args.storage_class,
+            "storageClassName": encrypted_class.unwrap_or(&args.storage_class),
             "volumeMode": mode,
             "resources": {"requests": {"storage": Bytes(size.unwrap_or(backup.size_bytes)).to_string()}},
             "dataSource": {"apiGroup": "snapshot.storage.k8s.io", "kind": "VolumeSnapshot", "name": name},

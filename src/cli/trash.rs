@@ -7,6 +7,7 @@ use super::{
     Outcome,
     client::{Client, answer},
     output::Report,
+    passphrase::is_encrypted,
 };
 use crate::{
     kubernetes::{GENERATION, OWNER},
@@ -33,11 +34,14 @@ pub struct UndeleteArgs {
     /// The access mode of that claim
     #[arg(long, default_value = "ReadWriteOnce", value_parser = ["ReadWriteOnce", "ReadWriteOncePod"])]
     access_mode: String,
+    /// The Secret with the passphrase of an encrypted volume
+    #[arg(long, value_name = "NAMESPACE/NAME", value_parser = claim)]
+    secret: Option<String>,
 }
 
 pub fn claim(text: &str) -> Outcome<String> {
     let is_whole = |(namespace, name): &(&str, &str)| !namespace.is_empty() && !name.is_empty();
-    Ok(text.split_once('/').filter(is_whole).map(|_| text.into()).ok_or("write a claim as NAMESPACE/NAME")?)
+    Ok(text.split_once('/').filter(is_whole).map(|_| text.into()).ok_or("write it as NAMESPACE/NAME")?)
 }
 
 async fn find(client: &Client, which: &str) -> Outcome<berth::Volume> {
@@ -73,6 +77,9 @@ pub async fn undelete(client: &Client, args: UndeleteArgs) -> Outcome<Report> {
     if id.id_type() == IdType::Snapshot {
         return Ok(Report::snapshot(&client.detail_of(IdType::Snapshot, &volume.id).await?));
     }
+    if is_encrypted(&volume) && args.secret.is_none() {
+        super::warn("the volume is encrypted, so its PersistentVolume needs a nodeStageSecretRef, which --secret adds");
+    }
     Report::undeleted(&volume, persistent_volume(&volume, &driver, &args))
 }
 
@@ -94,6 +101,9 @@ fn persistent_volume(volume: &berth::Volume, driver: &str, args: &UndeleteArgs) 
     });
     if !is_block {
         pv["spec"]["csi"]["fsType"] = json!(volume.kind);
+    }
+    if let Some((namespace, name)) = args.secret.as_ref().and_then(|secret| secret.split_once('/')) {
+        pv["spec"]["csi"]["nodeStageSecretRef"] = json!({"namespace": namespace, "name": name});
     }
     if let Some(class) = &args.attributes_class {
         pv["spec"]["volumeAttributesClassName"] = json!(class);

@@ -10,6 +10,7 @@ use super::{
     mount::{self, MountArgs, capability},
     output::Report,
     ownership,
+    passphrase::{PassphraseArgs, is_encrypted},
     progress::await_copy,
     repair, snapshot,
     trash::{self, UndeleteArgs},
@@ -18,7 +19,8 @@ use crate::{
     proto::{berth, csi},
     rpc::{content_source, topology},
     volume::{
-        Bytes, DEFAULT_SIZE, IdType, Map, Quoted, filesystem_of, parse_quantity, prefixed_filesystem_of, warnings,
+        Bytes, DEFAULT_SIZE, ENCRYPTION_KEY, Encryption, IdType, Map, Quoted, filesystem_of, parse_quantity,
+        prefixed_filesystem_of, warnings,
     },
 };
 
@@ -75,7 +77,12 @@ pub enum VolumeCommand {
     /// Give the volume of a lost node to its standby, and accept the loss of its last writes
     Promote(Which),
     /// Check the filesystem of a volume that is not mounted. No data is changed
-    Check(Which),
+    Check {
+        #[command(flatten)]
+        which: Which,
+        #[command(flatten)]
+        passphrase: PassphraseArgs,
+    },
     /// Take a snapshot of a volume that is not mounted, and then repair its filesystem
     Repair {
         #[command(flatten)]
@@ -83,6 +90,8 @@ pub enum VolumeCommand {
         /// Go on with no way back, as in a pool that has no room for a snapshot
         #[arg(long)]
         no_snapshot: bool,
+        #[command(flatten)]
+        passphrase: PassphraseArgs,
     },
     /// Delete a volume and its data, or put it in the trash if it has a keepDeletedFor
     Delete(Which),
@@ -125,6 +134,8 @@ pub struct CreateArgs {
     /// Such as provisioning=thin or iops=5000. Repeat it for more
     #[arg(short, long = "parameter", value_name = "KEY=VALUE", value_parser = key_and_value)]
     parameters: Vec<(String, String)>,
+    #[command(flatten)]
+    passphrase: PassphraseArgs,
 }
 
 pub fn key_and_value(text: &str) -> Outcome<(String, String)> {
@@ -162,9 +173,11 @@ pub async fn run(client: &Client, command: VolumeCommand) -> Outcome<Report> {
         }
         VolumeCommand::Undelete(args) => return trash::undelete(client, args).await,
         VolumeCommand::Purge(which) => return trash::purge(client, &which.volume).await,
-        VolumeCommand::Check(which) => return repair::check(client, &which.volume).await,
-        VolumeCommand::Repair { which, no_snapshot } => {
-            return repair::repair(client, &which.volume, no_snapshot).await;
+        VolumeCommand::Check { which, passphrase } => {
+            return repair::check(client, &which.volume, passphrase.secrets()?).await;
+        }
+        VolumeCommand::Repair { which, no_snapshot, passphrase } => {
+            return repair::repair(client, &which.volume, no_snapshot, passphrase.secrets()?).await;
         }
         VolumeCommand::Move { which, to } => ownership::move_to(client, &which.volume, to).await?,
         VolumeCommand::Promote(which) => ownership::promote(client, &which.volume).await?,
@@ -192,20 +205,28 @@ pub async fn run(client: &Client, command: VolumeCommand) -> Outcome<Report> {
 
 async fn create(client: &Client, args: CreateArgs) -> Outcome<String> {
     let named = args.from_snapshot.map(|it| (IdType::Snapshot, it)).or(args.from_volume.map(|it| (IdType::Volume, it)));
-    let (mut source, mut is_block) = (None, args.block);
+    let (mut source, mut is_block, secrets) = (None, args.block, args.passphrase.secrets()?);
+    let mut parameters = to_map(args.parameters.into_iter().chain(args.pool.map(|pool| ("pool".into(), pool))));
+    // Whoever gives a passphrase must not get a plain volume.
+    let mut wants_encryption = !secrets.is_empty();
     if let Some((id_type, which)) = named {
         let found = match id_type {
             IdType::Snapshot => snapshot::find_one(client, &which).await?,
             _ => client.detail(&which).await?.volume.unwrap_or_default(),
         };
         is_block |= args.fs.is_none() && found.kind == "block";
+        wants_encryption |= is_encrypted(&found);
         source = content_source(found.id);
+    }
+    if wants_encryption {
+        parameters.entry(ENCRYPTION_KEY.into()).or_insert(Encryption::Luks2.to_string());
     }
     let requisite: Vec<_> = args.node.iter().map(|node| topology(node)).collect();
     let request = csi::CreateVolumeRequest {
         capacity_range: args.size.or(source.is_none().then_some(DEFAULT_SIZE)).and_then(at_least),
         volume_capabilities: vec![capability((!is_block).then(|| args.fs.unwrap_or_default()), Vec::new())],
-        parameters: to_map(args.parameters.into_iter().chain(args.pool.map(|pool| ("pool".into(), pool)))),
+        parameters,
+        secrets,
         accessibility_requirements: Some(csi::TopologyRequirement { requisite, preferred: Vec::new() }),
         volume_content_source: source,
         name: args.name,

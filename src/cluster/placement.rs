@@ -15,12 +15,9 @@ pub struct Plan {
 
 /// Only for choosing a node, which works out the size for itself.
 pub fn expected_size(directory: &Directory, request: &CreateRequest) -> Bytes {
-    let (range, step) = (request.range, Bytes::FINEST_STEP);
-    match request.source_id().and_then(|source| directory.volume(source)) {
-        Some(source) => range.size_for_copy(request.kind, source.size, step),
-        None => range.size_for_new(request.kind, step),
-    }
-    .unwrap_or_default()
+    let source = request.source_id().and_then(|source| directory.volume(source));
+    let source = source.map(|it| (request.kind, it.size.plus(it.needs.encryption.data_offset())));
+    request.size(source, Bytes::FINEST_STEP).unwrap_or_default()
 }
 
 /// `incoming` is what is being created on each node right now, so that a burst spreads too.

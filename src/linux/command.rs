@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::{self, BufRead, BufReader, Read, Seek},
+    io::{self, BufRead, BufReader, Read, Seek, Write},
     os::unix::process::CommandExt,
     process::{Command, Stdio},
     sync::mpsc,
@@ -40,7 +40,13 @@ pub fn is_on_path(program: &str) -> bool {
 
 /// Returns what the program printed, on both streams.
 pub fn run(command: &mut Command, deadline: Duration) -> Result<String, CommandError> {
-    execute(command, deadline, None)
+    execute(command.stdin(Stdio::null()), deadline, None)
+}
+
+/// `input` must fit into a pipe, which unlike a file is never swapped out.
+pub fn run_with_input(command: &mut Command, input: &[u8], deadline: Duration) -> Result<String, CommandError> {
+    let filled = io::pipe().and_then(|(reader, mut writer)| writer.write_all(input).map(|()| reader));
+    execute(command.stdin(filled.doing(|| "fill a pipe".into())?), deadline, None)
 }
 
 /// For output of any length, which `read` gets as it comes. Returns what went to stderr, too.
@@ -52,7 +58,7 @@ pub fn run_reading<T>(
     let (output, input) = io::pipe()?;
     thread::scope(|scope| {
         // The command holds the pipe open, so it goes with this thread.
-        let run = move || execute(&mut command, deadline, Some(input.into()));
+        let run = move || execute(command.stdin(Stdio::null()), deadline, Some(input.into()));
         let (runner, mut output) = (thread::Builder::new().spawn_scoped(scope, run)?, BufReader::new(output));
         let value = read(&mut output);
         io::copy(&mut output, &mut io::sink())?;
@@ -68,7 +74,6 @@ fn execute(command: &mut Command, deadline: Duration, stdout: Option<Stdio>) -> 
     let mut log = File::from(memfd_create("output", MFdFlags::MFD_CLOEXEC).doing(running)?);
     command
         .env("LC_ALL", "C")
-        .stdin(Stdio::null())
         .stdout(stdout.map_or_else(|| log.try_clone().map(Stdio::from), Ok).doing(running)?)
         .stderr(log.try_clone().doing(running)?)
         .process_group(0);

@@ -16,7 +16,7 @@ use nix::{
     sys::stat::{Mode, SFlag, makedev, mknod},
 };
 
-use super::{DeviceTable, Doing, SysError, mapper};
+use super::{DeviceTable, Doing, SysError, crypt, mapper};
 use crate::volume::{Bytes, SectorSize, VolumeId};
 
 /// udev and blkid hold a device for a moment after any change.
@@ -66,6 +66,8 @@ pub struct Device {
     pub displaced: bool,
     /// The loop device under a linear mapping.
     pub below: Option<Box<Device>>,
+    /// If it shows an encrypted volume decrypted: the device that its pool has attached.
+    pub ciphertext: Option<Box<Device>>,
 }
 
 pub(super) fn attribute(name: &str, attribute: &str) -> PathBuf {
@@ -170,14 +172,25 @@ pub fn volume_on(name: &str) -> Option<VolumeId> {
 
 /// Whether a workload's requests are counted on it, and on no other of the volume's devices.
 pub fn counts_traffic(name: &str) -> bool {
-    let is_mapped = || names_in(&attribute(name, "holders")).is_ok_and(|all| all.iter().any(|it| mapper::is_own(it)));
-    if name.starts_with("dm-") { !mapper::is_read_only(name) } else { !is_mapped() }
+    let lies_under = |is_wanted: fn(&str) -> bool| {
+        names_in(&attribute(name, "holders")).is_ok_and(|all| all.iter().any(|it| is_wanted(it)))
+    };
+    match name.starts_with("dm-") {
+        true => !mapper::is_read_only(name) && !lies_under(mapper::is_crypt),
+        false => !lies_under(mapper::is_own),
+    }
 }
 
 impl Device {
     /// A volume's devices, found with no help from its pool.
-    pub fn labelled(table: &DeviceTable, label: &str) -> Result<Vec<Self>, SysError> {
-        Ok([Self::loops(table, label, None)?, mapper::find_in(table, None, label)?].concat())
+    pub fn labelled(table: &DeviceTable, id: VolumeId) -> Result<Vec<Self>, SysError> {
+        let label = &id.to_string();
+        crypt::over([Self::loops(table, label, None)?, mapper::find_in(table, None, label)?].concat(), id, table)
+    }
+
+    /// The device with the volume's bytes as they are stored.
+    pub fn stored(&self) -> &Self {
+        self.ciphertext.as_deref().unwrap_or(self)
     }
 
     pub fn is_attached(name: &str) -> bool {

@@ -80,6 +80,7 @@ impl Device {
             ours: info.label() == label.as_bytes(),
             displaced: false,
             below: None,
+            ciphertext: None,
         })
     }
 

@@ -12,9 +12,11 @@ use super::{
 use crate::volume::VolumeId;
 
 const DEADLINE: Duration = Duration::from_secs(30);
-/// Starts the name and UUID of each device that Berth makes without LVM, which never puts a '#' in a name.
+/// Starts the name of each device that Berth makes without LVM, which never puts a '#' in a name.
 const OWN_PREFIX: &str = "berth#";
 const READ_ONLY_PREFIX: &str = "berth#ro#";
+/// The others have their name as their UUID too, but `cryptsetup` chooses its own.
+pub(super) const CRYPT_PREFIX: &str = "berth#crypt#";
 
 /// A logical volume's group and name. LVM joins them with a hyphen, and doubles their own.
 fn split(mapper_name: &str) -> Option<(String, String)> {
@@ -44,7 +46,11 @@ pub(super) fn is_read_only(name: &str) -> bool {
 }
 
 pub(super) fn is_own(name: &str) -> bool {
-    has_uuid(name, OWN_PREFIX)
+    has_uuid(name, OWN_PREFIX) || is_crypt(name)
+}
+
+pub(super) fn is_crypt(name: &str) -> bool {
+    read_attribute::<String>(name, "dm/name").is_ok_and(|its| its.starts_with(CRYPT_PREFIX))
 }
 
 pub(super) fn is_logical_volume(name: &str) -> bool {
@@ -66,6 +72,7 @@ pub(super) fn describe(name: &str, is_wanted: impl Fn(&str) -> bool) -> Result<O
         ours: true,
         displaced: false,
         below: None,
+        ciphertext: None,
     }))
 }
 
@@ -92,7 +99,7 @@ pub(super) fn dmsetup(verb: &str, mapper_name: &str, arguments: &[&str]) -> Resu
     command::run(&mut dmsetup, DEADLINE).doing(|| format!("{verb} the device {mapper_name}"))
 }
 
-fn read_only_name(volume: &str) -> String {
+pub(super) fn read_only_name(volume: &str) -> String {
     format!("{READ_ONLY_PREFIX}{volume}")
 }
 

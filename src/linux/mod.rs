@@ -1,8 +1,10 @@
-//! Loop devices, mounts, filesystems, cgroups and running programs. All `unsafe` is in `sys`.
+//! Loop devices, mounts, filesystems, cgroups and running programs. All `unsafe` is in `sys` and `allocator`.
 
+mod allocator;
 mod block_map;
 mod cgroup;
 pub mod command;
+pub mod crypt;
 mod device;
 mod device_table;
 pub mod disk;
@@ -15,6 +17,7 @@ pub mod image;
 pub mod linear;
 mod loop_device;
 mod loop_stock;
+pub mod luks;
 pub mod lvm_label;
 pub mod lvm_shell;
 pub mod mapper;
@@ -28,6 +31,7 @@ mod throttle;
 pub mod unflushed;
 pub mod wipe;
 
+pub use allocator::WipingAllocator;
 pub use block_map::BlockMap;
 pub use cgroup::{CgroupName, Unenforceable};
 pub use device::{

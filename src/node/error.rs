@@ -9,8 +9,8 @@ use crate::{
     pool::{OpenError, PoolError},
     store::StoreError,
     volume::{
-        AccessType, Bytes, Filesystem, IdType, Location, Misfit, Mismatch, Owner, ParameterError, PoolName, Progress,
-        SizeError, Unmet, Volume, VolumeId, VolumeName, did_you_mean,
+        AccessType, Bytes, Filesystem, IdType, Location, Misfit, Mismatch, Owner, ParameterError, PassphraseError,
+        PoolName, Progress, SizeError, Unmet, Volume, VolumeId, VolumeName, did_you_mean,
     },
 };
 
@@ -19,6 +19,8 @@ pub enum NodeError {
     // The request can never succeed.
     #[error(transparent)]
     Parameter(#[from] ParameterError),
+    #[error(transparent)]
+    Passphrase(#[from] PassphraseError),
     #[error(transparent)]
     Size(#[from] SizeError),
     #[error(

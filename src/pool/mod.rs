@@ -23,7 +23,9 @@ pub use disk_rule::{Verdict, survey_disks};
 pub use ledger::{Hold, Ledger, NoRoom, Room};
 pub use marker::OpenError;
 pub use memory::Memory;
-pub use record::{Damage, decode as decode_record, encode as encode_record};
+#[cfg(test)]
+pub use record::encode as encode_record;
+pub use record::{Damage, decode as decode_record, encode_volume};
 pub use spec::{Backend, PoolSpec};
 
 use crate::{
@@ -33,9 +35,7 @@ use crate::{
         image::Image,
         mapper,
     },
-    volume::{
-        AccessType, Bytes, Filesystem, Location, Owner, PoolTag, Provisioning, SectorSize, Version, Volume, VolumeId,
-    },
+    volume::{Bytes, Filesystem, Location, Owner, PoolTag, Provisioning, SectorSize, Version, Volume, VolumeId},
 };
 
 /// What the pools of one node share.
@@ -230,8 +230,8 @@ pub trait Views {
     fn cuts_views(&self) -> bool {
         true
     }
-    /// Whether a cut freezes such a filesystem by itself.
-    fn cut_freezes(&self, _: AccessType) -> bool {
+    /// Whether a cut freezes the volume's filesystem by itself.
+    fn cut_freezes(&self, _: &Volume) -> bool {
         false
     }
     /// `None` where `copy` can neither share the blocks of `source`, nor have a view of it.

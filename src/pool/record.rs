@@ -20,7 +20,9 @@ const WITH_FEATURES: u32 = 2;
 pub const SECTOR_SIZE: &str = "sectorSize";
 /// A snapshot that is not whole, which the first release would call ready.
 const UNFINISHED_SNAPSHOT: &str = "unfinishedSnapshot";
-const FEATURES: [&str; 2] = [SECTOR_SIZE, UNFINISHED_SNAPSHOT];
+/// An earlier release would hand the ciphertext to the workload.
+const ENCRYPTION: &str = "encryption";
+const FEATURES: [&str; 3] = [SECTOR_SIZE, UNFINISHED_SNAPSHOT, ENCRYPTION];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Damage {
@@ -72,7 +74,8 @@ pub fn encode(record: &impl Serialize) -> Result<Vec<u8>, SysError> {
 
 pub fn encode_volume(volume: &Volume, more: Option<&str>) -> Result<Vec<u8>, SysError> {
     let is_unfinished = volume.is_snapshot() && matches!(volume.state(), State::Copying(_) | State::Failed(_));
-    encode_requiring(volume, more.into_iter().chain(is_unfinished.then_some(UNFINISHED_SNAPSHOT)).collect())
+    let features = [more, is_unfinished.then_some(UNFINISHED_SNAPSHOT), volume.is_encrypted().then_some(ENCRYPTION)];
+    encode_requiring(volume, features.into_iter().flatten().collect())
 }
 
 fn encode_requiring(record: &impl Serialize, requires: Vec<&str>) -> Result<Vec<u8>, SysError> {

@@ -25,11 +25,12 @@ pub fn report(report: BackupReport) -> berth::Volume {
     if let Some(backup) = report.backup {
         (stored.volume_name, stored.scheduled) = (backup.source_name.as_str().into(), backup.is_scheduled);
         stored.volume_created_unix_nanos = backup.source_created_unix_nanos;
+        let capacity = backup.size.minus(backup.needs.encryption.data_offset());
         known = berth::Volume {
             name: backup.name.as_str().into(),
             node: backup.node.to_string(),
-            size_bytes: backup.size.0,
-            rounding_bytes: backup.size.minus(backup.restore_size).0,
+            size_bytes: capacity.0,
+            rounding_bytes: capacity.minus(backup.restore_size).0,
             kind: backup.kind.to_string(),
             created_unix_nanos: backup.created_unix_nanos,
             claim: backup.claim.unwrap_or_default(),

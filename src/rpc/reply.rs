@@ -15,7 +15,8 @@ use crate::{
         csi::{self, controller_service_capability as capability},
     },
     volume::{
-        BackupId, Bytes, Cause, IdType, Location, Provisioning, Repair, Standby, State, TOPOLOGY_KEY, Volume, VolumeId,
+        BackupId, Bytes, Cause, Encryption, IdType, Location, Map, Provisioning, Repair, Standby, State, TOPOLOGY_KEY,
+        Volume, VolumeId,
     },
 };
 
@@ -103,7 +104,9 @@ pub fn list((volumes, next_token): Listed) -> csi::ListVolumesResponse {
     csi::ListVolumesResponse { entries: entries.collect(), next_token }
 }
 
-pub fn capacity(total: Bytes, largest: Bytes) -> csi::GetCapacityResponse {
+/// For volumes with these parameters, out of the room in the pools.
+pub fn capacity(total: Bytes, largest: Bytes, parameters: &Map) -> csi::GetCapacityResponse {
+    let [total, largest] = [total, largest].map(|room| room.minus(Encryption::among(parameters).data_offset()));
     csi::GetCapacityResponse { available_capacity: total.signed(), maximum_volume_size: Some(largest.signed()) }
 }
 
@@ -139,7 +142,7 @@ pub fn record(record: &Volume) -> berth::Volume {
         name: record.name.as_str().into(),
         node: record.node.to_string(),
         pool: record.pool.to_string(),
-        size_bytes: record.size.0,
+        size_bytes: record.capacity().0,
         kind: record.kind.to_string(),
         parameters: record.effective_parameters(),
         problem: if only_copying { "it is not whole".into() } else { String::new() },
@@ -170,7 +173,7 @@ pub fn record(record: &Volume) -> berth::Volume {
         standby: None,
         backups: backups::status(record, None),
         needs: record.needs.into(),
-        rounding_bytes: record.size.minus(record.restore_size()).0,
+        rounding_bytes: record.capacity().minus(record.restore_size()).0,
     }
 }
 
@@ -231,7 +234,7 @@ pub fn detail(detail: Detail) -> berth::VolumeDetail {
     });
     let record = detail.summary.record.clone();
     let growth = |record: &Arc<Volume>| berth::PendingGrowth {
-        filesystem_bytes: record.filesystem_size.0,
+        filesystem_bytes: record.filesystem_size.minus(record.data_offset()).0,
         failure: record.filesystem.growth_failure.clone().unwrap_or_default(),
     };
     let repair = record.as_ref().and_then(|record| record.filesystem.last_repair.clone());

@@ -13,7 +13,7 @@ use crate::{
     },
     volume::{
         AccessMode, AccessType, BadName, Bytes, CLUSTER_KEY, Change, CreateRequest, Failover, Filesystem, IdType, Map,
-        MountOptions, ParameterError, Parameters, PoolName, Provisioning, Quoted, Requirement, Segment, Shape,
+        MountOptions, ParameterError, Parameters, PoolName, Provisioning, Quoted, Requirement, Secrets, Segment, Shape,
         SizeError, SizeRange, SnapshotParameters, Source, UnknownFilesystem, Version, VolumeId, VolumeName, claim_of,
         filesystem_of, placement_of, prefixed_filesystem_of,
     },
@@ -238,6 +238,7 @@ pub fn create(request: &csi::CreateVolumeRequest) -> Result<CreateRequest> {
         }),
         claim: claim_of(&request.parameters),
         cluster: request.parameters.get(CLUSTER_KEY).cloned(),
+        secrets: Secrets::parse(&request.secrets),
     })
 }
 

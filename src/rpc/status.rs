@@ -84,6 +84,7 @@ fn node_code(error: &NodeError) -> Code {
     use NodeError::*;
     match error {
         Parameter(_)
+        | Passphrase(_)
         | SourceKind { .. }
         | BadMountPoint(..)
         | MountFlags(_)

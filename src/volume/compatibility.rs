@@ -1,8 +1,8 @@
 //! A request for a volume, and whether a volume satisfies it.
 
 use super::{
-    AccessType, BackupId, Filesystem, IdType, Map, MountOptions, Parameters, Quoted, Requirement, Settings, Shape,
-    SizeRange, Volume, VolumeId, VolumeName,
+    AccessType, BackupId, Bytes, ENCRYPTION_KEY, Filesystem, IdType, Map, MountOptions, Needs, ParameterError,
+    Parameters, Quoted, Requirement, Secrets, Settings, Shape, SizeError, SizeRange, Volume, VolumeId, VolumeName,
 };
 
 #[derive(Clone, Debug)]
@@ -21,6 +21,7 @@ pub struct CreateRequest {
     pub claim: Option<String>,
     /// The Kubernetes cluster that asks.
     pub cluster: Option<String>,
+    pub secrets: Secrets,
 }
 
 /// The snapshot or volume to copy, as the caller named it.
@@ -52,6 +53,23 @@ impl CreateRequest {
         } else {
             Some(source.kind).filter(|kind| self.accepts(*kind))
         }
+    }
+
+    /// The stored size of a new volume, or of a copy of `source`.
+    pub fn size(&self, source: Option<(AccessType, Bytes)>, step: Bytes) -> Result<Bytes, SizeError> {
+        let (kind, offset) = (source.map_or(self.kind, |(kind, _)| kind), self.parameters.encryption.data_offset());
+        let capacity = match source {
+            Some((_, size)) => self.range.size_for_copy(kind, size.minus(offset), step),
+            None => self.range.size_for_new(kind, step),
+        };
+        self.range.with_header(kind, capacity?, offset, step)
+    }
+
+    /// A copy has the bytes of its source, so it can be neither encrypted nor decrypted on the way.
+    pub fn expect_encryption_of(&self, source: Needs) -> Result<(), ParameterError> {
+        let (wanted, has) = (self.parameters.encryption, source.encryption);
+        let why = format!("volume_content_source was made with encryption={has}, and a copy has the same bytes");
+        (wanted == has).then_some(()).ok_or_else(|| ParameterError::new(ENCRYPTION_KEY, wanted.name(), why, has))
     }
 
     fn accepts(&self, kind: AccessType) -> bool {
@@ -86,8 +104,8 @@ impl Volume {
             };
             return differs(field, self.kind, request.kind);
         }
-        if !request.range.contains(self.size) && !request.range.contains(self.created_size) {
-            return differs("capacity_range", format!("the size {}", self.size), request.range);
+        if ![self.size, self.created_size].iter().any(|size| request.range.contains(size.minus(self.data_offset()))) {
+            return differs("capacity_range", format!("the size {}", self.capacity()), request.range);
         }
         let made_from = || (self.source, self.restored_from.as_deref().cloned());
         if request.source.as_ref().map(|source| (source.id(), request.backup_id())) != self.is_copy().then(made_from) {
@@ -100,12 +118,18 @@ impl Volume {
 
     /// Judges only the parameters that `given` names, where a create takes the others as defaults.
     pub fn agrees_with(&self, parameters: &Parameters, given: &Map) -> Result<(), Mismatch> {
-        let Parameters { pool, failover, mkfs_options, change } = parameters;
+        let Parameters { pool, failover, mkfs_options, encryption, change } = parameters;
+        let encryption = if given.contains_key(ENCRYPTION_KEY) { *encryption } else { self.needs.encryption };
         let failover = if given.contains_key("failover") { *failover } else { self.failover() };
         let pool = if given.contains_key("pool") { pool } else { &self.pool };
         let mkfs_options = if given.contains_key("mkfsOptions") { mkfs_options } else { &self.mkfs_options };
-        let parameters =
-            Parameters { pool: pool.clone(), failover, mkfs_options: mkfs_options.clone(), change: change.clone() };
+        let parameters = Parameters {
+            pool: pool.clone(),
+            failover,
+            mkfs_options: mkfs_options.clone(),
+            encryption,
+            change: change.clone(),
+        };
         self.has_parameters(&parameters, &self.created_settings)
             .or_else(|_| self.has_parameters(&parameters, &self.settings))
     }
@@ -116,6 +140,9 @@ impl Volume {
         }
         if self.failover() != parameters.failover {
             return differs("parameter failover", self.failover(), parameters.failover);
+        }
+        if self.needs.encryption != parameters.encryption {
+            return differs("parameter encryption", self.needs.encryption, parameters.encryption);
         }
         if self.mkfs_options != parameters.mkfs_options {
             let (has, wants) = (self.mkfs_options.to_string(), parameters.mkfs_options.to_string());

@@ -69,6 +69,13 @@ impl MkfsOptions {
         self.0.is_empty()
     }
 
+    pub fn assumes_zeros(&self) -> bool {
+        let extended = self.flags().filter(|(flag, _)| *flag == "-E").filter_map(|(_, value)| value);
+        let mut values =
+            extended.flat_map(|it| it.split(',')).filter_map(|it| it.strip_prefix("assume_storage_prezeroed"));
+        values.any(|value| value != "=0")
+    }
+
     pub fn flags(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
         self.0.iter().map(|(flag, value)| (flag.as_str(), value.as_deref()))
     }

@@ -3,6 +3,7 @@
 mod access;
 mod backup;
 mod compatibility;
+mod encryption;
 mod filesystem_notes;
 mod id;
 mod mkfs_options;
@@ -25,6 +26,9 @@ pub mod warnings;
 pub use access::{AccessMode, AccessType, Filesystem, MountOptions, UnknownFilesystem};
 pub use backup::{BackupGroupId, BackupId, BackupNote, BackupStage, LastBackup, Schedule, ScheduledBackup, StoreName};
 pub use compatibility::{CreateRequest, Mismatch, Source};
+pub use encryption::{
+    ENCRYPTION_KEY, Encryption, PASSPHRASE_KEY, PREVIOUS_PASSPHRASE_KEY, Passphrase, PassphraseError, Secrets,
+};
 pub use filesystem_notes::{FilesystemDamage, FilesystemNotes, Repair, summary_of};
 pub use id::{BadName, Digest, IdType, PoolTag, Selection, VolumeId, VolumeKey, VolumeName};
 pub use mkfs_options::MkfsOptions;

@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::Encryption;
+
 /// A device's logical block size, in bytes. Partition tables and filesystems inside a block volume depend on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SectorSize(pub u32);
@@ -32,12 +34,17 @@ impl fmt::Display for KernelVersion {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Needs {
-    /// Only a block volume has one. Berth's filesystems mount with any.
+    /// Only a plain block volume has one. Berth's filesystems mount with any, and dm-crypt has its own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sector_size: Option<SectorSize>,
     /// The first that mounts its filesystem, as of its creation or its last transfer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub oldest_kernel: Option<KernelVersion>,
+    #[serde(default, skip_serializing_if = "Encryption::is_none")]
+    pub encryption: Encryption,
+    /// It has held nothing yet, and gets its LUKS header and filesystem from the first call with a passphrase.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub awaits_format: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -51,6 +58,8 @@ pub enum Unmet {
     Kernel { needed: KernelVersion, running: KernelVersion },
     #[error("the node's kernel has no {0}; choose another node")]
     Filesystem(super::Filesystem),
+    #[error("an encrypted volume needs {0}, which the node lacks; install that, or choose another node")]
+    Encryption(&'static str),
 }
 
 impl Needs {

@@ -11,9 +11,9 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AccessType, Change, Failover, Filesystem, Limit, LimitKind, MkfsOptions, Provisioning, Quoted,
-    SHORTEST_STANDBY_INTERVAL, Settings, StoreName, UnknownFilesystem, did_you_mean, parse_count, parse_duration,
-    parse_quantity, settings::LimitChange, show_duration, topology::is_label_value,
+    AccessType, Change, ENCRYPTION_KEY, Encryption, Failover, Filesystem, Limit, LimitKind, MkfsOptions, Provisioning,
+    Quoted, SHORTEST_STANDBY_INTERVAL, Settings, StoreName, UnknownFilesystem, did_you_mean, parse_count,
+    parse_duration, parse_quantity, settings::LimitChange, show_duration, topology::is_label_value,
 };
 
 pub type Map = BTreeMap<String, String>;
@@ -22,7 +22,7 @@ const METADATA_PREFIX: &str = "csi.storage.k8s.io/";
 /// The controller adds it to what a sidecar asks for.
 pub const CLUSTER_KEY: &str = "csi.storage.k8s.io/berth/cluster";
 const LONGEST_KEEP: Duration = Duration::from_secs(100 * 366 * 86_400);
-const IMMUTABLE_KEYS: [&str; 3] = ["pool", "failover", "mkfsOptions"];
+const IMMUTABLE_KEYS: [&str; 4] = ["pool", "failover", "mkfsOptions", ENCRYPTION_KEY];
 pub(super) const STANDBY_KEY: &str = "standbyEvery";
 const MUTABLE_KEYS: [&str; 12] = [
     "provisioning",
@@ -97,6 +97,7 @@ pub struct Parameters {
     pub pool: PoolName,
     pub failover: Failover,
     pub mkfs_options: MkfsOptions,
+    pub encryption: Encryption,
     pub change: Change,
 }
 
@@ -109,9 +110,14 @@ impl Parameters {
                 "pool" => parsed.pool = value.parse()?,
                 "mkfsOptions" => parsed.mkfs_options = MkfsOptions::parse(kind, value)?,
                 "failover" => parsed.failover = value.parse()?,
+                ENCRYPTION_KEY => parsed.encryption = value.parse()?,
                 _ if is_filesystem_key(key) => {}
                 _ => rest.push((key, value)),
             }
+        }
+        if !parsed.encryption.is_none() && parsed.mkfs_options.assumes_zeros() {
+            let (options, why) = (parsed.mkfs_options.to_string(), "an encrypted volume starts as noise, not as zeros");
+            return Err(ParameterError::new("mkfsOptions", &options, why, "options without assume_storage_prezeroed"));
         }
         let known = [IMMUTABLE_KEYS.as_slice(), &MUTABLE_KEYS].concat();
         parsed.change = parse_change(rest, &known)?.then(Change::parse(mutable)?);

@@ -24,6 +24,7 @@ fn mutable_maps() -> impl Strategy<Value = Map> {
 
 fn request(kind: AccessType, range: SizeRange, parameters: &Map, mutable: &Map) -> CreateRequest {
     CreateRequest {
+        secrets: Default::default(),
         name: "data".parse().unwrap(),
         kind,
         any_filesystem: false,

@@ -5,9 +5,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AccessType, BackupId, BackupNote, Bytes, CreateRequest, Failover, FilesystemNotes, Generation, IdType, LastBackup,
-    Location, Map, MkfsOptions, Needs, Parameters, PoolName, PoolTag, Provisioning, Settings, State, Status, Trash,
-    VolumeId, VolumeName,
+    AccessType, BackupId, BackupNote, Bytes, CreateRequest, ENCRYPTION_KEY, Failover, FilesystemNotes, Generation,
+    IdType, LastBackup, Location, Map, MkfsOptions, Needs, Parameters, PoolName, PoolTag, Provisioning, Settings,
+    State, Status, Trash, VolumeId, VolumeName,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -17,13 +17,14 @@ pub struct Volume {
     pub name: VolumeName,
     pub node: Location,
     pub pool: PoolName,
-    /// A filesystem here means "was formatted": the record is written only after `mkfs`.
+    /// A filesystem here means "was formatted", unless `needs` says that it awaits that.
     pub kind: AccessType,
     pub mkfs_options: MkfsOptions,
     pub claim: Option<String>,
     pub created_unix_nanos: u64,
     pub created_size: Bytes,
     pub created_settings: Settings,
+    /// Like the other sizes but the requested one, it includes a LUKS header.
     pub size: Bytes,
     pub settings: Settings,
     /// The device size that the filesystem was last made or grown for.
@@ -103,7 +104,8 @@ pub struct Birth {
 
 impl Volume {
     pub fn new(request: &CreateRequest, size: Bytes, birth: Birth) -> Self {
-        let Parameters { pool, failover, mkfs_options, .. } = &request.parameters;
+        let Parameters { pool, failover, mkfs_options, encryption, .. } = &request.parameters;
+        let capacity = size.minus(encryption.data_offset());
         let settings = request.parameters.settings();
         Self {
             id: VolumeId::new(IdType::Volume, &birth.node, pool, birth.tag, &request.name, birth.random),
@@ -121,8 +123,8 @@ impl Volume {
             settings,
             filesystem_size: size,
             filesystem: FilesystemNotes::default(),
-            requested_size: Some(Some(request.range.required()).filter(|asked| asked.0 > 0).unwrap_or(size)),
-            needs: Needs::default(),
+            requested_size: Some(Some(request.range.required()).filter(|asked| asked.0 > 0).unwrap_or(capacity)),
+            needs: Needs { encryption: *encryption, awaits_format: !encryption.is_none(), ..Needs::default() },
             source: request.source_id(),
             group: None,
             booked_size: None,
@@ -197,6 +199,19 @@ impl Volume {
     pub fn holding(self, data: Bytes) -> Self {
         let settings = Settings { provisioning: Provisioning::Thin, ..self.settings.clone() };
         Self { booked_size: Some(data.min(self.size)), created_settings: settings.clone(), settings, ..self }
+    }
+
+    pub fn is_encrypted(&self) -> bool {
+        !self.needs.encryption.is_none()
+    }
+
+    pub fn data_offset(&self) -> Bytes {
+        self.needs.encryption.data_offset()
+    }
+
+    /// The size that its workload sees.
+    pub fn capacity(&self) -> Bytes {
+        self.size.minus(self.data_offset())
     }
 
     /// What it counts as in its pool.
@@ -274,6 +289,7 @@ impl Volume {
             ("pool", self.pool.to_string()),
             ("failover", self.failover().to_string()),
             ("mkfsOptions", self.mkfs_options.to_string()),
+            (ENCRYPTION_KEY, if self.is_encrypted() { self.needs.encryption.to_string() } else { String::new() }),
         ];
         let all = fixed.into_iter().chain(settings.entries());
         all.filter(|(_, value)| !value.is_empty()).map(|(key, value)| (key.into(), value)).collect()

@@ -116,6 +116,23 @@ impl SizeRange {
         }
     }
 
+    /// What is stored for a volume that gives its workload `capacity`, which is within the range.
+    pub fn with_header(
+        &self,
+        kind: AccessType,
+        capacity: Bytes,
+        header: Bytes,
+        step: Bytes,
+    ) -> Result<Bytes, SizeError> {
+        let stored = capacity.plus(header).round_up(step);
+        match self.limit {
+            Some(limit) if stored.minus(header) > limit => {
+                Err(SizeError::AboveLimit { kind, smallest: stored.minus(header), limit, step })
+            }
+            _ => Ok(stored),
+        }
+    }
+
     /// A volume that is large enough already keeps its size.
     pub fn size_after_growth(&self, kind: AccessType, size: Bytes, step: Bytes) -> Result<Bytes, SizeError> {
         match self.limit {

@@ -14,12 +14,15 @@ berth() { env -i PATH=/usr/bin CSI_ENDPOINT=unix:///work/csi.sock "$(command -v 
 
 berth serve --node-id contained --state-dir /work/state --pool "default=lvm:$group" --log-level warn &
 for _ in $(seq 600); do [ -S "$root/work/csi.sock" ] || sleep 0.1; done
-for volume in thick:btrfs thin:ext4; do
-  berth volume create db --size 128Mi --fs "${volume#*:}" -p "provisioning=${volume%:*}" >/dev/null
-  berth volume mount db /work/db >/dev/null
+echo secret >"$root/work/key"
+for volume in thick:btrfs:none thin:ext4:luks2; do
+  IFS=: read -r provisioning filesystem encryption <<<"$volume"
+  berth volume create db --size 128Mi --fs "$filesystem" -p "provisioning=$provisioning" -p "encryption=$encryption" \
+    --passphrase-file /work/key >/dev/null
+  berth volume mount db /work/db --passphrase-file /work/key >/dev/null
   echo kept >"$root/work/db/note"
   berth volume unmount db >/dev/null
-  berth volume mount db /work/db >/dev/null
+  berth volume mount db /work/db --passphrase-file /work/key >/dev/null
   grep -qx kept "$root/work/db/note"
   berth volume unmount db >/dev/null
   berth volume delete db >/dev/null

@@ -8,6 +8,7 @@ mod support;
 mod block_maps;
 mod cleaning;
 mod disks;
+mod encryption;
 mod failed_pools;
 mod faults;
 mod groups;

@@ -23,8 +23,9 @@ if [ "${1:-}" != --inside ]; then
   export DISKS="64G 512M 512M 512M 512M 512M 128M:discards 128M:ignores" MEM=3072 TIMEOUT=$((${BERTH_SOAK:+5400} + 1800))
   tests/guest/boot.sh >/dev/null
   scripts/make-rootfs.sh "$work/rootfs" "$1"
-  machines=("disks rebooted old-kernel failed-pools" "shared sanity containers")
-  [ -z "${BERTH_SOAK:-}" ] || machines=(faults sanity)
+  machines=("disks rebooted old-kernel failed-pools encryption" "shared sanity containers")
+  [ -n "${SHORT:-}" ] || machines[1]+=" encrypted-sanity"
+  [ -z "${BERTH_SOAK:-}" ] || machines=("faults encryption" "sanity encrypted-sanity")
   [ -z "${STAGES:-}" ] || machines=("$STAGES")
   runs=()
   for stages in "${machines[@]}"; do
@@ -60,7 +61,7 @@ driver_tests() {
 
 case $stage in
   disks)
-    "$guest" --skip after_the_reboot --skip on_the_old_kernel --skip failed_pools:: "${skips[@]}"
+    "$guest" --skip after_the_reboot --skip on_the_old_kernel --skip failed_pools:: --skip encryption:: "${skips[@]}"
     ;;
   failed-pools)
     "$guest" failed_pools:: "${skips[@]}"
@@ -85,6 +86,15 @@ case $stage in
       vgcreate -q "sanity-$kind" "$(losetup -f --show $TMPDIR/$kind-a)" "$(losetup -f --show $TMPDIR/$kind-b)"
       sanity/run.sh "$berth" "$sanity" "sanity-$kind" $kind
     done
+    ;;
+  encryption)
+    "$guest" encryption:: "${skips[@]}"
+    ;;
+  encrypted-sanity)
+    [ -n "${BERTH_SOAK:-}" ] || export MODES=mount
+    truncate -s 2G $TMPDIR/encrypted
+    vgcreate -q sanity-encrypted "$(losetup -f --show $TMPDIR/encrypted)"
+    sanity/run.sh "$berth" "$sanity" sanity-encrypted thick luks2
     ;;
   containers)
     vgcreate -q contained /dev/disk5

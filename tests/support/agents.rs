@@ -15,7 +15,7 @@ use tonic::{
 };
 
 use super::{
-    BERTH, Client, Mounted, RUNTIME, Sandbox, Server, Spec, call, eventually, http_get, new_address,
+    BERTH, Client, Mounted, RUNTIME, Sandbox, Server, Spec, call, csi, eventually, http_get, new_address,
     own::{self, admin_client::AdminClient, custodian_client::CustodianClient},
     run, text,
 };
@@ -196,6 +196,18 @@ impl Agent {
         }
         let title = Some(own::Title { node: self.name.into(), generation });
         call(self.custodian().confirm(own::Order { volume, title, ..Default::default() })).map(drop)
+    }
+
+    /// Makes an empty volume under the id of one whose node was lost at generation 1.
+    pub fn replace(&self, id: &str, spec: &Spec) -> Result<(), Status> {
+        let request = Some(csi::CreateVolumeRequest {
+            secrets: Default::default(),
+            ..spec.clone().with("failover", "availability").0
+        });
+        let replacement = own::ReplaceRequest { volume: id.into(), generation: 3, origin: "a".into(), request };
+        call(self.custodian().replace(replacement))?;
+        let title = Some(own::Title { node: self.name.into(), generation: 3 });
+        call(self.custodian().confirm(own::Order { volume: id.into(), title, ..Default::default() })).map(drop)
     }
 
     /// Tells a node that has returned who has its volume now.

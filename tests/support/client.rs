@@ -86,6 +86,11 @@ impl Spec {
         self
     }
 
+    pub fn encrypted(mut self, passphrase: &str) -> Self {
+        self.0.secrets = map(&[("passphrase", passphrase)]);
+        self.with("encryption", "luks2")
+    }
+
     pub fn with_mutable(mut self, key: &str, value: &str) -> Self {
         self.0.mutable_parameters.insert(key.into(), value.into());
         self
@@ -110,6 +115,7 @@ pub struct Mounted {
     pub staging: PathBuf,
     pub target: PathBuf,
     pub capability: csi::VolumeCapability,
+    pub secrets: BTreeMap<String, String>,
 }
 
 impl Mounted {
@@ -214,6 +220,7 @@ impl Client {
             volume_id: at.id.clone(),
             staging_target_path: text(&at.staging).into(),
             volume_capability: Some(at.capability.clone()),
+            secrets: at.secrets.clone(),
         };
         call(self.node().node_stage_volume(request)).map(drop)
     }

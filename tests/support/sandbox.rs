@@ -18,6 +18,11 @@ fn holders(device: &Path) -> Vec<PathBuf> {
     all.into_iter().flatten().flatten().map(|holder| Path::new("/dev").join(holder.file_name())).collect()
 }
 
+/// All devices that lie on it, the topmost first.
+fn stacked_on(device: &Path) -> Vec<PathBuf> {
+    holders(device).into_iter().flat_map(|holder| [stacked_on(&holder), vec![holder]].concat()).collect()
+}
+
 impl Sandbox {
     pub fn new() -> Self {
         assert!(nix::unistd::geteuid().is_root(), "these tests need root for loop devices and mounts: run `make test`");
@@ -137,7 +142,7 @@ impl Sandbox {
     fn mapped(&self, prefix: &str) -> Vec<PathBuf> {
         let start = format!("{}-{prefix}", self.group().replace('-', "--"));
         let own = self.block_devices("dm/name", |name| name.starts_with(&start));
-        own.iter().flat_map(|device| holders(device)).chain(own.clone()).collect()
+        own.iter().flat_map(|device| stacked_on(device)).chain(own.clone()).collect()
     }
 
     /// Those of volumes, and of the room of their views.
@@ -165,7 +170,7 @@ impl Sandbox {
             for mount in self.mounts().iter().rev() {
                 let _ = Command::new("umount").arg(mount).output();
             }
-            let mapped = self.pool_loops().into_iter().flat_map(|device| holders(&device)).chain(self.mapped(""));
+            let mapped = self.pool_loops().into_iter().flat_map(|device| stacked_on(&device)).chain(self.mapped(""));
             // By name, since a number that has just been freed may be another test's by now.
             for name in mapped.filter_map(|device| super::mapper_name(&device)).collect::<Vec<_>>() {
                 let _ = Command::new("dmsetup").args(["--noudevsync", "remove", &name]).output();

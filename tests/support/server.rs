@@ -245,7 +245,7 @@ impl Server {
     pub fn paths(&self, id: &str, spec: &Spec) -> Mounted {
         let (staging, target) = (self.path(&format!("{id}.staging")), self.path(&format!("{id}.target")));
         fs::create_dir_all(&staging).unwrap();
-        Mounted { id: id.into(), staging, target, capability: spec.capability() }
+        Mounted { id: id.into(), staging, target, capability: spec.capability(), secrets: spec.0.secrets.clone() }
     }
 
     /// Creates the volume unless it exists, then stages and publishes it.

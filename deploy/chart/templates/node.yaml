@@ -38,6 +38,7 @@
 {{- if not (hasPrefix (printf "%s/" $state) .path) }}{{ $disks = append $disks (clean .path) }}{{ end }}
 {{- end }}
 {{- end }}
+{{- $modules := or $lvm ($.Values.encryption | default dict).enabled }}
 {{- $config := dict "pools" $pools }}
 {{- with $stores }}{{ $_ := set $config "stores" . }}{{ end }}
 {{- $config = toJson $config }}
@@ -130,6 +131,8 @@ spec:
             - {name: cgroup, mountPath: /sys/fs/cgroup}
             {{- if $lvm }}
             - {name: lvm-locks, mountPath: /run/lock/lvm}
+            {{- end }}
+            {{- if $modules }}
             - {name: modules, mountPath: /lib/modules, readOnly: true}
             {{- end }}
             {{- range .Values.stores }}
@@ -171,6 +174,8 @@ spec:
         - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
         {{- if $lvm }}
         - {name: lvm-locks, hostPath: {path: /run/lock/lvm, type: DirectoryOrCreate}}
+        {{- end }}
+        {{- if $modules }}
         - {name: modules, hostPath: {path: /lib/modules}}
         {{- end }}
         {{- range .Values.stores }}

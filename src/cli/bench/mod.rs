@@ -116,7 +116,9 @@ impl Bench<'_> {
         };
         let start = Instant::now();
         answer(self.client.controller().create_volume(request).await)?;
-        mount::mount_at(self.client, &self.name, &self.target, false, Vec::new()).await.map(|_| start.elapsed())
+        mount::mount_at(self.client, &self.name, &self.target, false, Vec::new(), Default::default())
+            .await
+            .map(|_| start.elapsed())
     }
 
     async fn measure(&self, pool: &PoolName, writable: Duration) -> Outcome<PoolFigures> {

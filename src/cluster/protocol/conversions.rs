@@ -8,7 +8,10 @@ use crate::{
         BackupStatus, CopyState, Deleted, Following, Group, PoolReport, Problems, Progress, SnapshotCost, VolumeReport,
     },
     proto::{berth, csi::VolumeHealthErrorType},
-    volume::{Bytes, Generation, IdType, KernelVersion, Location, Needs, Owner, Reason, SectorSize, Version, VolumeId},
+    volume::{
+        Bytes, Encryption, Generation, IdType, KernelVersion, Location, Needs, Owner, Reason, SectorSize, Version,
+        VolumeId,
+    },
 };
 
 impl VolumeReport {
@@ -260,17 +263,23 @@ impl From<berth::KernelVersion> for KernelVersion {
 impl From<Needs> for Option<berth::Needs> {
     fn from(needs: Needs) -> Self {
         let sector_size = needs.sector_size.map_or(0, |size| size.0);
-        (needs != Needs::default())
-            .then(|| berth::Needs { sector_size, oldest_kernel: needs.oldest_kernel.map(Into::into) })
+        (needs != Needs::default()).then(|| berth::Needs {
+            sector_size,
+            oldest_kernel: needs.oldest_kernel.map(Into::into),
+            luks2: !needs.encryption.is_none(),
+            awaits_format: needs.awaits_format,
+        })
     }
 }
 
 impl From<Option<berth::Needs>> for Needs {
     fn from(needs: Option<berth::Needs>) -> Self {
-        let berth::Needs { sector_size, oldest_kernel } = needs.unwrap_or_default();
+        let berth::Needs { sector_size, oldest_kernel, luks2, awaits_format } = needs.unwrap_or_default();
         Self {
             sector_size: (sector_size > 0).then_some(SectorSize(sector_size)),
             oldest_kernel: oldest_kernel.map(Into::into),
+            encryption: if luks2 { Encryption::Luks2 } else { Encryption::None },
+            awaits_format,
         }
     }
 }

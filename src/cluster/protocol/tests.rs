@@ -43,7 +43,12 @@ fn a_list_shows_what_the_node_has_reported() {
         condemned: true,
         deleted: Some(deleted),
         ailments: vec![berth::Ailment { status: 99, reason: "ALaterReason".into() }],
-        needs: Some(berth::Needs { sector_size: 512, oldest_kernel: Some(KernelVersion(5, 19).into()) }),
+        needs: Some(berth::Needs {
+            sector_size: 512,
+            oldest_kernel: Some(KernelVersion(5, 19).into()),
+            luks2: true,
+            awaits_format: true,
+        }),
         rounding_bytes: 9,
         group: id('g'),
         group_name: "nightly".into(),

@@ -4,7 +4,7 @@ use super::Placer;
 use crate::{
     cluster::VolumeReport,
     kubernetes::caches::Pv,
-    volume::{Bytes, IdType, Location, Needs, PoolName, Provisioning, VolumeId, placement_of},
+    volume::{Bytes, Encryption, IdType, Location, Needs, PoolName, Provisioning, VolumeId, placement_of},
 };
 
 /// An unpinned volume, and what it takes on another node.
@@ -59,7 +59,9 @@ impl Placer {
         let in_place = bases.chain(standbys.iter().copied()).filter(|it| placement(it).1 == provisioning);
         let in_place = in_place.filter(|it| directory.makes_rounds(&it.holder));
         let set_aside = reports.copies.iter().filter(|copy| copy.is_incoming()).chain(in_place);
-        let set_aside = set_aside.filter(|it| directory.reaches(&it.holder)).map(|it| (it.holder.clone(), it.size));
+        let header = Encryption::among(&pv.context).data_offset();
+        let set_aside =
+            set_aside.filter(|it| directory.reaches(&it.holder)).map(|it| (it.holder.clone(), it.size.plus(header)));
         Load {
             set_aside: set_aside.collect(),
             standbys: standbys.iter().map(|it| (it.holder.clone(), it.point_unix_nanos)).collect(),
@@ -68,7 +70,7 @@ impl Placer {
             owner,
             pool,
             provisioning,
-            size: pv.size,
+            size: pv.size.plus(header),
             needs: first.map(|it| it.needs).unwrap_or_default(),
         }
     }

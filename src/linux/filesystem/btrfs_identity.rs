@@ -49,12 +49,16 @@ pub fn renew(path: &Path, size: Bytes, volume: VolumeId) -> Result<(), SysError>
             }
             continue;
         }
+        let id = &Sha256::digest(volume.to_string())[..16];
+        if block[ID..].starts_with(id) {
+            continue;
+        }
         let (flags, bit) = METADATA_ID_FLAG;
         if block[flags] & bit == 0 {
             block[flags] |= bit;
             block.copy_within(ID..ID + 16, METADATA_ID);
         }
-        block[ID..ID + 16].copy_from_slice(&Sha256::digest(volume.to_string())[..16]);
+        block[ID..ID + 16].copy_from_slice(id);
         let sum = checksum(&block).unwrap_or_default();
         block[..sum.len()].copy_from_slice(&sum);
         image.write(offset, &block, &mut buffer)?;

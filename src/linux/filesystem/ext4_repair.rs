@@ -30,24 +30,30 @@ pub fn is_asked_for(device: &Path, is_mounted: bool) -> Result<bool, SysError> {
     Ok(layout.has_errors() || (!is_mounted && !layout.was_unmounted_cleanly()))
 }
 
-pub fn preen(device: &Path, undo: &Path) -> Result<Preened, CommandError> {
-    let file = match durable::private_file(undo) {
-        Err(error) if error.is(Errno::ENOSPC) => return Ok(Preened::NoRoom),
-        other => other?,
-    };
-    match extents::add_flag(&file, rustix::fs::IFlags::SYNC) {
-        // Such as tmpfs, which outlasts no power cut anyway.
-        Err(Errno::ENOTTY | Errno::EOPNOTSUPP) => {}
-        other => other.at("prepare", undo)?,
+/// With no undo file, what e2fsck has mended before it stops stays mended.
+pub fn preen(device: &Path, undo: Option<&Path>) -> Result<Preened, CommandError> {
+    let mut e2fsck = Command::new("e2fsck");
+    e2fsck.args(["-f", "-p"]).arg(device);
+    if let Some(undo) = undo {
+        let file = match durable::private_file(undo) {
+            Err(error) if error.is(Errno::ENOSPC) => return Ok(Preened::NoRoom),
+            other => other?,
+        };
+        match extents::add_flag(&file, rustix::fs::IFlags::SYNC) {
+            // Such as tmpfs, which outlasts no power cut anyway.
+            Err(Errno::ENOTTY | Errno::EOPNOTSUPP) => {}
+            other => other.at("prepare", undo)?,
+        }
+        durable::sync_parent(undo)?;
+        e2fsck.arg("-z").arg(undo);
     }
-    durable::sync_parent(undo)?;
-    match command::run(Command::new("e2fsck").args(["-f", "-p"]).arg(device).arg("-z").arg(undo), DEADLINE) {
+    match command::run(&mut e2fsck, DEADLINE) {
         Ok(output) | Err(CommandError::Failed { code: ..=MENDED, output, .. }) => {
-            durable::sync(device).and_then(|()| durable::remove(undo))?;
+            durable::sync(device).and_then(|()| undo.map_or(Ok(()), durable::remove))?;
             Ok(Preened::Sound(findings(&output, device)))
         }
         Err(error) => {
-            roll_back(device, undo)?;
+            undo.map_or(Ok(()), |undo| roll_back(device, undo))?;
             match error {
                 CommandError::Failed { output, .. } if output.contains(Errno::ENOSPC.desc()) => Ok(Preened::NoRoom),
                 CommandError::Failed { code, output, .. } if code & LEFT_ERRORS != 0 => {

@@ -43,12 +43,12 @@ impl FormatError {
     }
 }
 
-/// Formats a file that reads as zeros throughout. After an error the file must be thrown away.
-pub fn format(filesystem: Filesystem, file: &Path, options: &MkfsOptions) -> Result<(), FormatError> {
+/// Formats a file or device that holds nothing. After an error it must be thrown away.
+pub fn format(filesystem: Filesystem, file: &Path, options: &MkfsOptions, is_zeros: bool) -> Result<(), FormatError> {
     let tools = tools_version(filesystem);
     let mkfs = |options| {
         let mut mkfs = Command::new(format!("mkfs.{filesystem}"));
-        command::run(mkfs.args(arguments(filesystem, options, tools)).arg(file), DEADLINE)
+        command::run(mkfs.args(arguments(filesystem, options, tools, is_zeros)).arg(file), DEADLINE)
     };
     let no_options = MkfsOptions::default();
     match mkfs(options) {
@@ -68,7 +68,7 @@ pub fn format(filesystem: Filesystem, file: &Path, options: &MkfsOptions) -> Res
 }
 
 /// Berth's defaults, then the user's options. Nothing discards, and the result mounts on any supported kernel.
-fn arguments(filesystem: Filesystem, options: &MkfsOptions, tools: Version) -> Vec<String> {
+fn arguments(filesystem: Filesystem, options: &MkfsOptions, tools: Version, is_zeros: bool) -> Vec<String> {
     let parts_of = |flag: &str| -> Vec<&str> {
         let values = options.flags().filter(|(given, _)| *given == flag).filter_map(|(_, value)| value);
         values.flat_map(|value| value.split(',')).collect()
@@ -87,7 +87,7 @@ fn arguments(filesystem: Filesystem, options: &MkfsOptions, tools: Version) -> V
             add("-b", "4096");
             add("-m", "0");
             add("-E", "nodiscard");
-            if tools >= (1, 47) {
+            if is_zeros && tools >= (1, 47) {
                 add("-E", "assume_storage_prezeroed=1");
             }
             if lacks((5, 15), (1, 47)) {
@@ -163,7 +163,8 @@ mod tests {
     use crate::volume::AccessType;
 
     fn line(filesystem: Filesystem, options: &str, tools: Version) -> String {
-        arguments(filesystem, &MkfsOptions::parse(AccessType::Mount(filesystem), options).unwrap(), tools).join(" ")
+        arguments(filesystem, &MkfsOptions::parse(AccessType::Mount(filesystem), options).unwrap(), tools, true)
+            .join(" ")
     }
 
     #[test]

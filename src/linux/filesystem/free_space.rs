@@ -24,9 +24,11 @@ const MOST_XFS_GROUPS: u64 = 4096;
 /// Until then, a frozen XFS may keep the question waiting.
 const XFS_ANSWERS_FROZEN: KernelVersion = KernelVersion(5, 15);
 
-/// A damaged filesystem may take blocks for free that hold data.
+/// A damaged filesystem may take blocks for free that hold data. A copy does not see an encrypted one.
 fn if_sound(volume: &Volume, ask: impl FnOnce(Filesystem) -> Result<Option<BlockMap>, SysError>) -> Option<BlockMap> {
-    let (AccessType::Mount(kind), None) = (volume.kind, &volume.filesystem.damage) else { return None };
+    let (AccessType::Mount(kind), None, false) = (volume.kind, &volume.filesystem.damage, volume.is_encrypted()) else {
+        return None;
+    };
     ask(kind).inspect_err(|error| tracing::warn!(%error, "free blocks are read too")).ok()?
 }
 

@@ -59,9 +59,15 @@ fn needs_small_sectors(filesystem: Filesystem, device: &Path) -> Result<bool, Sy
 }
 
 /// Lets a copy be mounted beside its source. ext4 needs nothing, and XFS only a mount option.
+/// `data` has its stored bytes, so an encrypted one waits for `renew_decrypted_uuid`.
 pub fn renew_uuid(copy: &Volume, data: &Path) -> Result<(), SysError> {
+    if copy.is_encrypted() { Ok(()) } else { renew_decrypted_uuid(copy, data) }
+}
+
+/// It changes nothing the second time.
+pub fn renew_decrypted_uuid(copy: &Volume, data: &Path) -> Result<(), SysError> {
     if copy.kind == AccessType::Mount(Filesystem::Btrfs) && copy.is_copy() {
-        btrfs_identity::renew(data, copy.size, copy.id)
+        btrfs_identity::renew(data, copy.capacity(), copy.id)
     } else {
         Ok(())
     }

@@ -37,8 +37,8 @@ impl<'a> Attachments<'a> {
         all: &DeviceTable,
     ) -> Result<Self, SysError> {
         let mut devices = match node.pools.find(id) {
-            Ok((pool, _)) => pool.devices().list_in(id, all)?,
-            Err(_) => Device::labelled(all, &id.to_string())?,
+            Ok((pool, _)) => pool.attached_in(id, all)?,
+            Err(_) => Device::labelled(all, id)?,
         };
         devices.retain(|device| device.ours);
         Ok(Self { node, id, devices, table, notes: node.uses.of(id) })

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::Attachments;
 use crate::{
-    linux::{self, Device, DeviceTable, SysError},
+    linux::{self, Device, DeviceTable, SysError, crypt, mapper},
     node::{Node, NodeError, OpenPool, pools::LockedVolume},
     volume::{Limits, Volume, VolumeId},
 };
@@ -21,9 +21,19 @@ impl<'a> LockedVolume<'a> {
         DeviceStack { node: self.node(), id: self.id }
     }
 
-    /// Finds or makes the volume's device. After an error it may be attached and unused.
+    /// Finds or makes the device that is mounted. An encrypted volume must have been unlocked.
+    /// After an error it may be attached and unused.
     pub fn device(&mut self, read_only: bool) -> Result<Device, NodeError> {
-        let devices = self.pool.devices().list(self.id)?;
+        let device = match self.is_encrypted() {
+            true => self.decrypted_device(read_only),
+            false => self.topmost_device(read_only),
+        }?;
+        self.configure(std::slice::from_ref(&device)).map(|()| device)
+    }
+
+    /// The one that is there, or else a new one from the pool.
+    pub(super) fn topmost_device(&mut self, read_only: bool) -> Result<Device, NodeError> {
+        let devices = self.pool.attached(self.id)?;
         // Two writers with two caches would corrupt the data.
         if let Some(other) = devices.iter().find(|device| !device.ours && !device.read_only) {
             return Err(NodeError::InUse(format!("someone else has attached it as {:?}", other.path())));
@@ -33,7 +43,7 @@ impl<'a> LockedVolume<'a> {
         if !device.direct_io {
             tracing::warn!(pool = %self.pool.spec.name, "the pool's filesystem refuses direct I/O, so data is cached twice");
         }
-        self.configure(std::slice::from_ref(&device)).map(|()| device)
+        Ok(device)
     }
 
     pub fn configure(&self, devices: &[Device]) -> Result<(), NodeError> {
@@ -43,13 +53,17 @@ impl<'a> LockedVolume<'a> {
 
 impl DeviceStack<'_> {
     pub fn own(self, pool: &OpenPool) -> Result<Vec<Device>, SysError> {
-        Ok(pool.devices().list(self.id)?.into_iter().filter(|device| device.ours).collect())
+        Ok(pool.attached(self.id)?.into_iter().filter(|device| device.ours).collect())
     }
 
     /// Setting the limits also clears any that the number's last user had.
     pub fn configure(self, pool: &OpenPool, devices: &[Device], volume: &Volume) -> Result<(), SysError> {
         devices.iter().try_for_each(|device| {
-            pool.devices().adjust(device, volume)?;
+            pool.devices().adjust(device.stored(), volume)?;
+            if let Some(base) = &device.ciphertext {
+                crypt::adjust(device, volume)?;
+                self.node.throttle.set(base.number, Limits::default())?;
+            }
             self.node.throttle.set(device.number, volume.settings.limits)
         })
     }
@@ -59,11 +73,21 @@ impl DeviceStack<'_> {
         let Self { node, id } = self;
         let pool = node.pools.find(id).ok().map(|(pool, _)| pool);
         let is_known = pool.is_some() || node.uses.of(id).iter().any(|note| note.device == device.name);
-        let Some(without_pool) = node.pools.host.detach_without_pool(device, is_known) else { return Ok(false) };
+        let base = device.stored();
+        let Some(without_pool) = node.pools.host.detach_without_pool(base, is_known) else { return Ok(false) };
         // Cleared first: once detached, the number may be another volume's.
         node.throttle.set(device.number, Limits::default())?;
         let sound = pool.filter(|pool| pool.expect_no_fault().is_ok());
-        let detached = sound.map_or_else(without_pool, |pool| pool.devices().detach(id, device));
+        let detach_base = || sound.map_or_else(without_pool, |pool| pool.devices().detach(id, base));
+        let detached = match device.ciphertext.as_ref().map(|_| mapper::remove(device)) {
+            None => detach_base(),
+            Some(Ok(())) if device.read_only => return Ok(true),
+            Some(Ok(())) => return detach_base(),
+            Some(Err(error)) => {
+                tracing::warn!(%error, "the volume stays decrypted");
+                Ok(false)
+            }
+        };
         if let (Ok(false), Ok(volume)) = (&detached, node.volume(id)) {
             node.throttle.set(device.number, volume.settings.limits)?;
         }
@@ -79,14 +103,14 @@ impl DeviceStack<'_> {
 
     /// Why something could write to a volume that is not mounted, if anything could.
     pub fn possible_writer(self, pool: &OpenPool) -> Result<Option<String>, SysError> {
-        for device in pool.devices().list(self.id)?.into_iter().filter(|device| !device.read_only) {
+        let is_open = |device: &Device| match device.ciphertext {
+            Some(_) => mapper::stays_open(device, || 0).map(Some),
+            None => pool.devices().is_open(self.id, device),
+        };
+        for device in pool.attached(self.id)?.into_iter().filter(|device| !device.read_only) {
             if !device.ours {
                 return Ok(Some(format!("someone else has attached it as {:?}", device.path())));
-            } else if pool
-                .devices()
-                .is_open(self.id, &device)?
-                .map_or_else(|| self.detach(&device).map(|gone| !gone), Ok)?
-            {
+            } else if is_open(&device)?.map_or_else(|| self.detach(&device).map(|gone| !gone), Ok)? {
                 return Ok(Some(format!("a process or a mount still has {:?} open", device.path())));
             }
         }
@@ -99,7 +123,7 @@ pub fn recover_devices(node: &Node) -> Result<(), SysError> {
     let table = DeviceTable::read()?;
     for id in linux::whole_devices()?.iter().filter_map(|name| linux::volume_on(name)).collect::<BTreeSet<_>>() {
         let (Ok((pool, volume)), stack) = (node.pools.stored(id), DeviceStack { node, id }) else { continue };
-        let mut devices = pool.devices().list_in(id, &table)?;
+        let mut devices = pool.attached_in(id, &table)?;
         devices.retain(|device| device.ours);
         if let Err(error) = stack.configure(&pool, &devices, &volume) {
             tracing::warn!(volume = %id, %error, "the volume's settings are not in force");

@@ -34,8 +34,13 @@ impl LockedVolume<'_> {
 }
 
 impl Attached<'_, '_> {
+    /// For the record and the log. A tool's findings name files, which an encrypted volume must not give away.
+    pub fn disclose<'a>(&self, findings: &'a str) -> &'a str {
+        if self.volume.is_encrypted() { "details are not kept for an encrypted volume" } else { findings }
+    }
+
     pub fn note_repair(&mut self, findings: &str) {
-        let repair = Repair { unix_seconds: unix_seconds(), summary: summary_of(findings) };
+        let repair = Repair { unix_seconds: unix_seconds(), summary: summary_of(self.disclose(findings)) };
         tracing::warn!(findings = repair.summary, "repaired the filesystem");
         self.volume.note(|notes| (notes.damage, notes.last_repair) = (None, Some(repair)));
     }
@@ -56,7 +61,9 @@ impl Attached<'_, '_> {
 
     pub fn preen(&self) -> Result<Preened, NodeError> {
         let (device, undo) = (self.device.path(), self.volume.pool.devices().undo_files(self.volume.id));
-        Ok(ext4_repair::preen(&device, &undo.repair).at("check the filesystem on", &device)?)
+        // That file would hold plaintext.
+        let undo = (!self.volume.is_encrypted()).then_some(undo.repair);
+        Ok(ext4_repair::preen(&device, undo.as_deref()).at("check the filesystem on", &device)?)
     }
 
     fn repair_safely(&mut self) -> Result<(), NodeError> {
@@ -65,7 +72,7 @@ impl Attached<'_, '_> {
             // Mounting it may be the only way to make room.
             Preened::NoRoom => tracing::warn!("the pool is full, so the filesystem's repair is put off"),
             Preened::NeedsPerson(findings) => {
-                return Err(self.damaged(format!("e2fsck will not mend it unasked: {findings}")));
+                return Err(self.damaged(format!("e2fsck will not mend it unasked: {}", self.disclose(&findings))));
             }
         }
         Ok(())
@@ -78,6 +85,9 @@ impl Attached<'_, '_> {
             return Err(self.damaged(format!("it was formatted as {kind}, and no such superblock is there now")));
         }
         let is_mounted_elsewhere = self.device.is_claimed()?;
+        if self.volume.is_encrypted() && !is_mounted_elsewhere {
+            filesystem::renew_decrypted_uuid(self.volume, &device).map_err(|error| self.damaged(error))?;
+        }
         let mut may_repair = kind == Filesystem::Ext4 && !is_mounted_elsewhere && !flags.is_read_only();
         if may_repair && ext4_repair::is_asked_for(&device, false)? {
             self.repair_safely()?;

@@ -2,6 +2,7 @@
 
 mod attachments;
 mod devices;
+mod encryption;
 mod filesystem;
 mod mount_point;
 mod publish;

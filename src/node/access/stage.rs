@@ -9,7 +9,7 @@ use super::{
 use crate::{
     linux::{Device, MountFlags, filesystem, mount},
     node::{Node, NodeError, pools::LockedVolume, threads::Work},
-    volume::{AccessMode, AccessType, Generation, Provisioning, VolumeId},
+    volume::{AccessMode, AccessType, Generation, Provisioning, Secrets, VolumeId},
 };
 
 /// How a caller wants to use a volume.
@@ -37,6 +37,7 @@ impl<'a> LockedVolume<'a> {
         staging: &MountPoint,
         capability: &Capability,
         consent: Option<Generation>,
+        secrets: &Secrets,
     ) -> Result<(), NodeError> {
         let staging = staging.resolve();
         let path = if self.kind == AccessType::Block { staged_device(&staging) } else { staging.clone() };
@@ -47,21 +48,20 @@ impl<'a> LockedVolume<'a> {
         fits?;
 
         if let Some(device) = repeated {
+            self.unlock(secrets)?;
             attachments.note(staging_use(&path, &device, &capability.flags));
             self.configure(&attachments.devices)?;
         } else {
             if !self.status.allows_stage(consent) {
                 return Err(NodeError::NeedsConsent("none has given it"));
-            } else if self.untouched {
-                // That must be durable before the first write.
-                self.change(|volume| volume.untouched = false)?;
             }
             let mut scaffold = Scaffold::default();
             scaffold.directory(&staging)?;
             if self.kind == AccessType::Block {
                 scaffold.file(&path)?;
             }
-            self.attach_and_mount(&attachments, &path, &capability.flags)
+            self.unlock(secrets)
+                .and_then(|()| self.attach_and_mount(&attachments, &path, &capability.flags))
                 .inspect_err(|_| self.stack().detach_unused())?;
             scaffold.keep();
             tracing::info!(?staging, "staged");
@@ -104,6 +104,10 @@ impl<'a> LockedVolume<'a> {
         path: &Path,
         flags: &MountFlags,
     ) -> Result<(), NodeError> {
+        if self.untouched {
+            // That must be durable before the first write.
+            self.change(|volume| volume.untouched = false)?;
+        }
         // A copy of the pool, or a restore from backup, may have made the file sparse.
         if self.pool.intact_allocation(self)? < self.size
             && self.settings.provisioning == Provisioning::Thick

@@ -21,6 +21,18 @@ pub struct Changes {
     pub size: Bytes,
 }
 
+impl Changes {
+    /// As a workload sees them, which has no header before its data.
+    fn after(self, header: Bytes) -> Self {
+        if header == Bytes(0) {
+            return self;
+        }
+        let mut ranges = BlockMap::with_grain(SECTOR as u64);
+        self.ranges.within(header.0..self.size.0).for_each(|it| ranges.add(it.start - header.0..it.end - header.0));
+        Self { ranges, size: self.size.minus(header) }
+    }
+}
+
 struct Snapshot {
     image: Image,
     size: u64,
@@ -39,7 +51,15 @@ impl Node {
     ) -> Result<Changes, NodeError> {
         let (job, turn) = (Job::new(self, None), self.listings.clone().acquire_owned().await);
         let _hung_up = job.stop.clone().drop_guard();
-        self.concurrently(move |node| (list(node, &job, base, target, start), turn).0).await
+        self.concurrently(move |node| {
+            let (_turn, (_, snapshot)) = (turn, node.ready(target)?);
+            if start > snapshot.capacity().0 {
+                return Err(NodeError::BadOffset { offset: Bytes(start).signed(), size: Some(snapshot.capacity()) });
+            }
+            let header = snapshot.data_offset();
+            list(node, &job, base, target, start + header.0).map(|changes| changes.after(header))
+        })
+        .await
     }
 }
 
@@ -56,9 +76,6 @@ pub fn list(
     let whole =
         |id| node.ready(id).and_then(|(pool, snapshot)| pool.intact_allocation(&snapshot).map(|_| (pool, snapshot)));
     let ((pool, target), base) = (whole(target)?, base.map(whole).transpose()?);
-    if start > target.size.0 {
-        return Err(NodeError::BadOffset { offset: Bytes(start).signed(), size: Some(target.size) });
-    }
     let ranges = match base {
         None => allocated(job, Snapshot::open(&pool, &target)?, start)?,
         Some((_, base)) if base.source != target.origin() => return Err(NodeError::UnrelatedSnapshots),

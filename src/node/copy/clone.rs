@@ -34,7 +34,8 @@ impl NameLock {
             let kind =
                 request.kind_for(&shape).ok_or(NodeError::SourceKind { has: shape.kind, wants: request.kind })?;
             expect_known_flags(kind, request)?;
-            let size = request.range.size_for_copy(kind, shape.size, pool.disks().step())?;
+            request.expect_encryption_of(shape.needs)?;
+            let size = request.size(Some((kind, shape.size)), pool.disks().step())?;
             let (Shape { filesystem_size, needs, .. }, birth) = (shape, pool.birth(&self.node.location)?);
             let copy = Volume { kind, filesystem_size, needs, ..Volume::new(request, size, birth) };
             self.node.check_standby(pool, &copy, &Default::default())?;

@@ -101,7 +101,7 @@ fn prepare<'a>(
     only_view: bool,
 ) -> Result<Option<Box<dyn Cut + 'a>>, NodeError> {
     let volume = &source.volume;
-    let would_freeze_twice = is_group && source.mount.is_some() && pool.views().cut_freezes(volume.kind);
+    let would_freeze_twice = is_group && source.mount.is_some() && pool.views().cut_freezes(volume);
     if (would_freeze_twice && !freeze::can_nest()) || pool.expect_no_fault().is_err() {
         return Ok(None);
     }
@@ -202,7 +202,7 @@ fn cut_first(
 /// The moment's time is just after the cuts.
 fn cut_together(plans: &[Plan], sources: &[Source], cuts: &[Box<dyn Cut + '_>]) -> Result<Moment, NodeError> {
     let (is_group, start) = (sources.len() > 1, Instant::now());
-    let needs_freeze = |source: &&Source| is_group || !source.volume.pool.views().cut_freezes(source.volume.kind);
+    let needs_freeze = |source: &&Source| is_group || !source.volume.pool.views().cut_freezes(&source.volume);
     let frozen = sources.iter().filter(needs_freeze).map(Source::freeze).collect::<Result<Vec<_>, _>>()?;
     let before = marks(sources)?;
     let cut = |((plan, source), cut): ((&Plan, &Source), &dyn Cut)| {

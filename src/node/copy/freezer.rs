@@ -68,7 +68,8 @@ impl Freezer {
 }
 
 fn thaw(volume: &str) -> Result<(), SysError> {
-    let (devices, table) = (Device::labelled(&*DeviceTable::read()?, volume)?, MountTable::read()?);
+    let Ok(id) = volume.parse() else { return Ok(()) };
+    let (devices, table) = (Device::labelled(&*DeviceTable::read()?, id)?, MountTable::read()?);
     let mut visible = table.iter().filter_map(|mount| table.top(&mount.path));
     let mount = visible.find(|mount| devices.iter().any(|device| device.ours && mount.is_of(device)));
     mount.map_or(Ok(()), |mount| freeze::thaw(&mount.path))

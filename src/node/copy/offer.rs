@@ -251,7 +251,7 @@ impl LockedVolume<'_> {
     pub fn offer_as_it_lies(mut self) -> Result<(Offer, Arc<Volume>), NodeError> {
         let (node, mut needs) = (self.node(), self.needs);
         // A filesystem can gain features after `mkfs`, and an earlier release noted none.
-        if let AccessType::Mount(kind) = self.kind {
+        if let (AccessType::Mount(kind), false) = (self.kind, self.is_encrypted()) {
             needs.oldest_kernel =
                 filesystem::oldest_kernel(kind, &self.pool.views().open(self.id, false)?, needs.oldest_kernel)?;
         }

@@ -46,8 +46,7 @@ impl<'a> LockedVolume<'a> {
             Some(_) => Some(format!("it is still staged on the node {}", node.location)),
             None => self.stack().possible_writer(pool)?.map(|why| format!("on the node {}, {why}", node.location)),
         };
-        let writable_devices: Vec<_> =
-            pool.devices().list(self.id)?.into_iter().filter(|device| !device.read_only).collect();
+        let writable_devices: Vec<_> = pool.attached(self.id)?.into_iter().filter(|device| !device.read_only).collect();
         let is_block = self.kind == AccessType::Block;
         let is_unfreezable =
             if staged.is_some() { is_block && attachments.has_writable_target() } else { user.is_some() };

@@ -8,9 +8,13 @@ use crate::{
         image::Image,
         mount,
     },
-    node::{NameLock, Node, NodeError, OpenPool, Remote, pools::PoolSlot, threads::Work},
+    node::{
+        NameLock, Node, NodeError, OpenPool, Remote,
+        pools::{LockedVolume, PoolSlot},
+        threads::Work,
+    },
     pool::{Host, Prepare},
-    volume::{AccessType, CreateRequest, IdType, PoolName, Settings, Volume, VolumeName},
+    volume::{AccessType, CreateRequest, Generation, IdType, PoolName, Secrets, Settings, Volume, VolumeName},
 };
 
 impl Node {
@@ -66,7 +70,7 @@ impl NameLock {
                 .map_err(|mismatch| NodeError::Incompatible { name: request.name.clone(), mismatch })?;
             return match volume.state() {
                 state if state.is_changing_hands() => Err(NodeError::ChangingHands),
-                state if state.is_ready() => Ok(volume.record()),
+                state if state.is_ready() => volume.finish_create(&request.secrets),
                 _ => volume.resume_clone(request, remote),
             };
         }
@@ -82,27 +86,50 @@ impl NameLock {
         }
 
         expect_known_flags(request.kind, request)?;
-        let size = request.range.size_for_new(request.kind, pool.disks().step())?;
-        let volume = Volume::new(request, size, pool.birth(&node.location)?);
+        let volume = Volume::new(request, request.size(None, pool.disks().step())?, pool.birth(&node.location)?);
         node.check_standby(&pool, &volume, &Settings::default())?;
-        self.create_empty(&pool, volume)
+        if volume.is_encrypted() {
+            request.secrets.passphrase()?;
+        }
+        self.create_empty(&pool, volume)?.finish_create(&request.secrets)
     }
 
-    pub fn create_empty(&self, pool: &Arc<OpenPool>, mut volume: Volume) -> Result<Arc<Volume>, NodeError> {
+    /// An encrypted one is left to be formatted.
+    pub fn create_empty(&self, pool: &Arc<OpenPool>, mut volume: Volume) -> Result<LockedVolume<'_>, NodeError> {
+        pool.expect_crypt_for(&volume)?;
         volume.needs = pool.needs_of(&volume);
-        let mkfs: Prepare = &|data, volume| Ok(format(&self.node.pools.host, volume, data)?);
-        let (hold, mkfs) = (pool.book_new(&volume)?, (volume.kind != AccessType::Block).then_some(mkfs));
-        let volume = self.create(pool, volume, hold, None, mkfs)?.record();
-        tracing::info!(id = %volume.id, size = %volume.size, kind = %volume.kind, pool = %volume.pool, "created");
+        let mkfs: Prepare = &|data, volume| Ok(make_filesystem(&self.node.pools.host, volume, data)?);
+        let mkfs = (volume.kind != AccessType::Block && !volume.needs.awaits_format).then_some(mkfs);
+        let hold = pool.book_new(&volume)?;
+        let volume = self.create(pool, volume, hold, None, mkfs)?;
+        tracing::info!(id = %volume.id, size = %volume.size, kind = %volume.kind, pool = %pool.spec.name, "created");
         crate::node::log_warnings(&volume);
         Ok(volume)
     }
 }
 
-/// The only call to mkfs in Berth, on space that is not yet a volume.
-fn format(host: &Host, volume: &mut Volume, data: &Path) -> Result<(), FormatError> {
+impl LockedVolume<'_> {
+    /// Formats an encrypted volume that no caller has been given yet. An error leaves nothing of it.
+    fn finish_create(mut self, secrets: &Secrets) -> Result<Arc<Volume>, NodeError> {
+        if !self.needs.awaits_format || self.is_copy() || self.generation() > Generation::FIRST {
+            return Ok(self.record());
+        }
+        let formatted = self.unlock(secrets);
+        self.stack().detach_unused();
+        match formatted {
+            Ok(()) => Ok(self.record()),
+            Err(error) => {
+                let pool = self.pool.spec.name.clone();
+                self.erase().map_err(|_| NodeError::unsaved(&pool, &error)).and(Err(error))
+            }
+        }
+    }
+}
+
+/// The only call to mkfs in Berth, on space that is not yet a volume, or whose record says that it awaits this.
+pub fn make_filesystem(host: &Host, volume: &mut Volume, data: &Path) -> Result<(), FormatError> {
     let AccessType::Mount(kind) = volume.kind else { return Ok(()) };
-    filesystem::format(kind, data, &volume.mkfs_options)?;
+    filesystem::format(kind, data, &volume.mkfs_options, !volume.is_encrypted())?;
     if volume.mkfs_options.is_empty() {
         return Ok(());
     }

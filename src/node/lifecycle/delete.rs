@@ -59,7 +59,7 @@ impl LockedVolume<'_> {
 
     /// What is left was attached by a stage that crashed, or was busy during an unstage.
     fn unmounted_devices(&self) -> Result<Vec<Device>, NodeError> {
-        let devices = self.pool.devices().list(self.id)?;
+        let devices = self.pool.attached(self.id)?;
         let table = (!devices.is_empty()).then(MountTable::read).transpose()?;
         for device in &devices {
             if let Some(mount) = table.iter().flat_map(|table| table.iter()).find(|mount| mount.is_of(device)) {

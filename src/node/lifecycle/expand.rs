@@ -22,8 +22,9 @@ const HAS_ERRORS: &str = "the kernel refuses, as it does after errors, which a s
 impl LockedVolume<'_> {
     pub fn expand(&mut self, range: SizeRange) -> Result<(), NodeError> {
         let pool = self.pool.clone();
-        let size = range.size_after_growth(self.kind, self.size, pool.disks().step())?;
-        if size > self.size {
+        let capacity = range.size_after_growth(self.kind, self.capacity(), pool.disks().step())?;
+        if capacity > self.capacity() {
+            let size = range.with_header(self.kind, capacity, self.data_offset(), pool.disks().step())?;
             let requested_size = self.requested_size.map(|_| range.required());
             let grown = Volume { size, ..Volume::clone(self) };
             let no_room = |why: &dyn ToString| NodeError::NoRoomToGrow {
@@ -53,8 +54,8 @@ impl LockedVolume<'_> {
     pub fn expand_mounted(&mut self, path: &MountPoint, range: SizeRange) -> Result<Bytes, NodeError> {
         let attachments = Attachments::survey(self.node(), self.id)?;
         let (_, device) = attachments.locate(path)?;
-        if range.required() > self.size {
-            return Err(NodeError::NotExpanded { size: self.size, required: range.required() });
+        if range.required() > self.capacity() {
+            return Err(NodeError::NotExpanded { size: self.capacity(), required: range.required() });
         }
         self.configure(&attachments.devices)?;
         self.grow_mounted(&attachments)?;
@@ -67,7 +68,7 @@ impl LockedVolume<'_> {
         let put_off =
             |why| last_failure.map_or(NodeError::GrowsWhenStaged(kind, why), |why| NodeError::CannotGrow(kind, why));
         let Some(mount) = attachments.writable_mount() else { return Err(put_off("it is mounted read-only")) };
-        match filesystem::grow_mounted(kind, &mount.path, self.size) {
+        match filesystem::grow_mounted(kind, &mount.path, self.capacity()) {
             Ok(()) => self.note_growth(),
             Err(error) if kind == Filesystem::Ext4 && error.is(Errno::EPERM) => {
                 Err(put_off(if filesystem::grows_while_mounted(kind) { HAS_ERRORS } else { NO_CAPABILITY }))
@@ -95,10 +96,13 @@ impl Attached<'_, '_> {
             return Ok(());
         } else if flags.forbids_replay() {
             Err("its mount flags forbid any write, even the replay of its journal; stage it without them".into())
-        } else if kind == Filesystem::Ext4 && is_hard_when_mounted() {
+        } else if volume.is_encrypted() && !filesystem::grows_while_mounted(kind) {
+            // The undo file of a growth while it is unmounted would hold plaintext.
+            Err(format!("an encrypted ext4 grows only while it is mounted, and {NO_CAPABILITY}"))
+        } else if kind == Filesystem::Ext4 && !volume.is_encrypted() && is_hard_when_mounted() {
             self.grow_unmounted_ext4()
         } else if flags.is_read_only() {
-            filesystem::grow_unseen(kind, &self.device.path(), volume.size).map_err(summary_of)
+            filesystem::grow_unseen(kind, &self.device.path(), volume.capacity()).map_err(summary_of)
         } else {
             return Ok(());
         };

@@ -135,7 +135,7 @@ impl NameLock {
         }
         let status = Status::new(request.parameters.failover, origin).replacing(generation);
         status.ownership().ok_or(NodeError::Outdated("it is pinned"))?;
-        let size = request.range.size_for_new(request.kind, pool.disks().step())?;
+        let size = request.size(None, pool.disks().step())?;
         self.create_empty(&pool, Volume { id, status, ..Volume::new(request, size, pool.birth(&self.node.location)?) })
             .map(drop)
     }

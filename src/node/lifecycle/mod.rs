@@ -11,7 +11,7 @@ mod repair;
 mod standby;
 mod trash;
 
-pub use create::expect_known_flags;
+pub use create::{expect_known_flags, make_filesystem};
 pub use handover::Holding;
 pub use reclaim::Reclaim;
 pub use repair::FilesystemReport;

@@ -10,7 +10,7 @@ use crate::{
         filesystem::check::{self, Verdict},
     },
     node::{Node, NodeError, access::Attached, pools::LockedVolume},
-    volume::{AccessType, FilesystemDamage, Volume, VolumeId, summary_of},
+    volume::{AccessType, FilesystemDamage, Secrets, Volume, VolumeId, summary_of},
 };
 
 pub struct FilesystemReport {
@@ -26,20 +26,27 @@ impl Node {
         self: &Arc<Self>,
         id: VolumeId,
         with_snapshot: bool,
+        secrets: Secrets,
     ) -> Result<FilesystemReport, NodeError> {
         let node = self.clone();
         let repair = async move {
-            let snapshot = if with_snapshot { Some(node.snapshot_before_repair(id).await?) } else { None };
-            node.exclusively(id, move |lock| lock.ready(id)?.repair_filesystem(snapshot)).await
+            let snapshot =
+                if with_snapshot { Some(node.snapshot_before_repair(id, secrets.clone()).await?) } else { None };
+            node.exclusively(id, move |lock| lock.ready(id)?.repair_filesystem(snapshot, &secrets)).await
         };
         tokio::spawn(repair.in_current_span()).await.map_err(|_| NodeError::Interrupted)?
     }
 
-    async fn snapshot_before_repair(self: &Arc<Self>, id: VolumeId) -> Result<Arc<Volume>, NodeError> {
+    async fn snapshot_before_repair(
+        self: &Arc<Self>,
+        id: VolumeId,
+        secrets: Secrets,
+    ) -> Result<Arc<Volume>, NodeError> {
         let suffix = format!("-before-repair-{}", linux::unix_nanos() / 1_000_000);
         let name = self.exclusively(id, move |lock| {
-            lock.ready(id)
-                .and_then(|mut volume| volume.with_unmounted(|attached| Ok(attached.volume.name.with_suffix(&suffix))))
+            lock.ready(id).and_then(|mut volume| {
+                volume.with_unmounted(&secrets, |attached| Ok(attached.volume.name.with_suffix(&suffix)))
+            })
         });
         // So that no copy trusts the filesystem's own maps.
         let distrust = |snapshot: &mut Volume| {
@@ -58,14 +65,18 @@ impl Node {
 
 impl LockedVolume<'_> {
     /// What it finds makes the volume abnormal, or healthy again.
-    pub fn check_filesystem(&mut self) -> Result<FilesystemReport, NodeError> {
-        self.with_unmounted(|attached| {
+    pub fn check_filesystem(&mut self, secrets: &Secrets) -> Result<FilesystemReport, NodeError> {
+        self.with_unmounted(secrets, |attached| {
             attached.check().map(|(verdict, output)| FilesystemReport { verdict, output, snapshot: None })
         })
     }
 
-    fn repair_filesystem(&mut self, snapshot: Option<Arc<Volume>>) -> Result<FilesystemReport, NodeError> {
-        self.with_unmounted(|attached| {
+    fn repair_filesystem(
+        &mut self,
+        snapshot: Option<Arc<Volume>>,
+        secrets: &Secrets,
+    ) -> Result<FilesystemReport, NodeError> {
+        self.with_unmounted(secrets, |attached| {
             let device = attached.device.path();
             let output = check::repair(attached.kind, &device).at("repair the filesystem on", &device)?;
             let (verdict, findings) = attached.check()?;
@@ -77,13 +88,17 @@ impl LockedVolume<'_> {
         })
     }
 
-    fn with_unmounted<T>(&mut self, work: impl FnOnce(&mut Attached) -> Result<T, NodeError>) -> Result<T, NodeError> {
+    fn with_unmounted<T>(
+        &mut self,
+        secrets: &Secrets,
+        work: impl FnOnce(&mut Attached) -> Result<T, NodeError>,
+    ) -> Result<T, NodeError> {
         let AccessType::Mount(kind) = self.kind else {
             return Err(NodeError::WrongKind { has: self.kind, wants: "a filesystem".into() });
         };
         self.pool.intact_allocation(self)?;
         self.let_go()?;
-        let outcome = self.device(false).and_then(|device| {
+        let outcome = self.unlock(secrets).and_then(|()| self.device(false)).and_then(|device| {
             let mut attached = Attached { volume: self, kind, device: &device };
             attached.undo_what_was_cut_short().and_then(|()| work(&mut attached))
         });
@@ -96,10 +111,8 @@ impl Attached<'_, '_> {
     fn check(&mut self) -> Result<(Verdict, String), NodeError> {
         let device = self.device.path();
         let (verdict, output) = check::check(self.kind, &device).at("check the filesystem on", &device)?;
-        let found = || FilesystemDamage {
-            summary: summary_of(format!("a check found: {}", check::without_progress(&output))),
-            prevents_stage: false,
-        };
+        let summary = summary_of(format!("a check found: {}", self.disclose(&check::without_progress(&output))));
+        let found = || FilesystemDamage { summary, prevents_stage: false };
         match verdict {
             Verdict::Clean => self.volume.note(|notes| notes.damage = None),
             Verdict::Damaged => self.volume.note(|notes| _ = notes.damage.get_or_insert_with(found)),

@@ -95,8 +95,8 @@ impl NameLock {
         dropped.unwrap_or_else(|error| tracing::warn!(%error, "a journal is left to housekeeping"));
     }
 
-    /// As `replace`, with the standby's data, or with that of a move whose copy was whole. `size` is the volume's by now.
-    pub fn promote(&self, id: VolumeId, generation: Generation, size: Bytes) -> Result<(), NodeError> {
+    /// As `replace`, with the standby's data, or with that of a move whose copy was whole. `capacity` is the volume's by now.
+    pub fn promote(&self, id: VolumeId, generation: Generation, capacity: Bytes) -> Result<(), NodeError> {
         let pool = self.node.pools.pool_of(id)?;
         if let Some(mut copy) = self.in_pool(&pool, id)? {
             if let Some(unix_nanos) = copy.point_unix_nanos.filter(|_| matches!(copy.state(), State::Arrived(_))) {
@@ -116,7 +116,8 @@ impl NameLock {
         if self.make_way(&pool, id, generation, None)?.is_some() {
             return Ok(());
         }
-        let grown = Volume { size: size.round_up(pool.disks().step()), ..Volume::clone(&standby) };
+        let size = capacity.plus(standby.data_offset()).round_up(pool.disks().step());
+        let grown = Volume { size, ..Volume::clone(&standby) };
         standby.fit(&grown).unwrap_or_else(|error| tracing::warn!(%error, "the volume has the size of its standby"));
         tracing::warn!(%generation, "the standby takes the place of its volume");
         let promoted = standby.promoted(standby.status.replacing(generation), point.unix_nanos, linux::unix_nanos());

@@ -119,7 +119,7 @@ impl Node {
             id,
             node: self.location.clone(),
             pool: pool.spec.name.clone(),
-            size: record.as_ref().map_or(Bytes(0), |volume| volume.size),
+            size: record.as_ref().map_or(Bytes(0), |volume| volume.capacity()),
             record,
             problem: Some(Reason::DataUnreachable.because("it does not answer")),
             backups: self.backup_activity(id),

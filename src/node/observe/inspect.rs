@@ -93,7 +93,9 @@ impl Node {
 
     pub fn summarise(&self, pool: &OpenPool, id: VolumeId, entry: Entry) -> Summary {
         let (node, size, record, problem) = match entry.sound() {
-            Ok(volume) => (volume.node.clone(), volume.size, Some(volume.clone()), self.problem_at_rest(pool, &volume)),
+            Ok(volume) => {
+                (volume.node.clone(), volume.capacity(), Some(volume.clone()), self.problem_at_rest(pool, &volume))
+            }
             Err(error) => {
                 let home = pool.disks().homes().iter().find(|home| home.digest() == id.node_digest());
                 let size = pool.footprint(id).length;

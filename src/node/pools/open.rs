@@ -9,7 +9,7 @@ use super::{
     entries::{Entries, Entry},
 };
 use crate::{
-    linux::{self, SysError, filesystem},
+    linux::{self, Device, DeviceTable, SysError, crypt, filesystem},
     node::{NodeError, log_warnings},
     pool::{Devices, Disks, Footprint, Hold, Ledger, NoRoom, Pool, PoolSpec, Views},
     volume::{
@@ -51,6 +51,15 @@ impl OpenPool {
 
     pub fn devices(&self) -> &dyn Devices {
         self.store.as_ref()
+    }
+
+    /// As `Devices::list_in`, with dm-crypt on top.
+    pub fn attached_in(&self, id: VolumeId, table: &DeviceTable) -> Result<Vec<Device>, SysError> {
+        crypt::over(self.store.list_in(id, table)?, id, table)
+    }
+
+    pub fn attached(&self, id: VolumeId) -> Result<Vec<Device>, SysError> {
+        self.attached_in(id, &*DeviceTable::read()?)
     }
 
     pub fn views(&self) -> &dyn Views {
@@ -213,7 +222,8 @@ impl OpenPool {
 
     /// With what a record of an earlier release leaves out.
     pub fn needs_of(&self, volume: &Volume) -> Needs {
-        let usual = || self.store.sector_sizes().pop().filter(|_| volume.kind == AccessType::Block);
+        let shows_sectors = volume.kind == AccessType::Block && !volume.is_encrypted();
+        let usual = || self.store.sector_sizes().pop().filter(|_| shows_sectors);
         Needs { sector_size: volume.needs.sector_size.or_else(usual), ..volume.needs }
     }
 
@@ -225,8 +235,14 @@ impl OpenPool {
             _ => needs.check(Some(&self.store.sector_sizes()), Some(filesystem::kernel_version())),
         };
         supported.map_err(|why| NodeError::Unfit { pool: self.spec.name.clone(), why })?;
+        self.expect_crypt_for(&copy)?;
         let copy = Volume { needs, ..copy };
         Ok(Volume { needs: self.needs_of(&copy), ..copy })
+    }
+
+    pub fn expect_crypt_for(&self, volume: &Volume) -> Result<(), NodeError> {
+        let unfit = |lack| Err(NodeError::Unfit { pool: self.spec.name.clone(), why: Unmet::Encryption(lack) });
+        volume.is_encrypted().then(crypt::lack).flatten().map_or(Ok(()), unfit)
     }
 
     /// The sound records among these ids.

@@ -94,9 +94,9 @@ impl Views for LvmPool {
         }
     }
 
-    /// Device-mapper does not find a btrfs.
-    fn cut_freezes(&self, kind: AccessType) -> bool {
-        kind != AccessType::Mount(Filesystem::Btrfs)
+    /// Device-mapper does not find a btrfs, nor a filesystem on dm-crypt.
+    fn cut_freezes(&self, volume: &Volume) -> bool {
+        volume.kind != AccessType::Mount(Filesystem::Btrfs) && !volume.is_encrypted()
     }
 
     fn prepare_cut<'a>(

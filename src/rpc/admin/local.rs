@@ -1,5 +1,6 @@
 //! The Admin service of one node, which the `berth` client uses.
 
+use crate::volume::Secrets;
 use tonic::Request;
 
 use crate::rpc::{
@@ -55,10 +56,11 @@ impl Admin for Local {
         self.calls.change("Admin.Purge", &call.get_ref().volume, work).await
     }
 
-    async fn check_volume(&self, call: Request<berth::GetVolumeRequest>) -> Reply<berth::FilesystemReport> {
+    async fn check_volume(&self, call: Request<berth::CheckRequest>) -> Reply<berth::FilesystemReport> {
         let work = async {
-            let id = request::id(&call.get_ref().volume)?;
-            Ok(reply::filesystem(self.node.exclusively(id, move |lock| lock.ready(id)?.check_filesystem()).await?))
+            let (id, secrets) = (request::id(&call.get_ref().volume)?, Secrets::parse(&call.get_ref().secrets));
+            let report = self.node.exclusively(id, move |lock| lock.ready(id)?.check_filesystem(&secrets)).await?;
+            Ok(reply::filesystem(report))
         };
         self.calls.change("Admin.CheckVolume", &call.get_ref().volume, work).await
     }
@@ -66,7 +68,8 @@ impl Admin for Local {
     async fn repair_volume(&self, call: Request<berth::RepairRequest>) -> Reply<berth::FilesystemReport> {
         let work = async {
             let (id, with_snapshot) = (request::id(&call.get_ref().volume)?, !call.get_ref().without_snapshot);
-            Ok(reply::filesystem(self.node.repair_filesystem(id, with_snapshot).await?))
+            let secrets = Secrets::parse(&call.get_ref().secrets);
+            Ok(reply::filesystem(self.node.repair_filesystem(id, with_snapshot, secrets).await?))
         };
         self.calls.change("Admin.RepairVolume", &call.get_ref().volume, work).await
     }

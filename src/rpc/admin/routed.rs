@@ -101,7 +101,7 @@ impl Admin for Routed {
         self.calls.change("Admin.Purge", &asked.volume, work).await
     }
 
-    async fn check_volume(&self, call: Request<berth::GetVolumeRequest>) -> Reply<berth::FilesystemReport> {
+    async fn check_volume(&self, call: Request<berth::CheckRequest>) -> Reply<berth::FilesystemReport> {
         let asked = call.get_ref();
         let work = async {
             let link = self.locate(request::id(&asked.volume)?).await?;

@@ -57,7 +57,10 @@ impl Controller for Local {
                 .exclusively(id, move |lock| lock.ready(id).and_then(|mut it| it.expand(range).map(|()| it.record())))
                 .await?;
             let node_expansion_required = volume.kind != AccessType::Block;
-            Ok(csi::ControllerExpandVolumeResponse { capacity_bytes: volume.size.signed(), node_expansion_required })
+            Ok(csi::ControllerExpandVolumeResponse {
+                capacity_bytes: volume.capacity().signed(),
+                node_expansion_required,
+            })
         };
         self.calls.change("ControllerExpandVolume", &call.get_ref().volume_id, work).await
     }
@@ -153,7 +156,7 @@ impl Controller for Local {
                 }
                 _ => Bytes(0),
             };
-            Ok(reply::capacity(available, available))
+            Ok(reply::capacity(available, available, &call.get_ref().parameters))
         };
         self.calls.read("GetCapacity", "", work).await
     }

@@ -13,7 +13,7 @@ use crate::rpc::{
 use crate::{
     node::Usage,
     proto::csi::{self, node_server::Node, node_service_capability as capability, volume_usage::Unit},
-    volume::Bytes,
+    volume::{Bytes, Secrets},
 };
 
 #[tonic::async_trait]
@@ -29,8 +29,9 @@ impl Node for Local {
             let capability = request::capability(asked.volume_capability.as_ref())?;
             let id = request::id(&asked.volume_id)?;
             let stage = |consent| {
-                let (staging, capability) = (staging.clone(), capability.clone());
-                self.node.exclusively(id, move |lock| lock.ready(id)?.stage(&staging, &capability, consent))
+                let (staging, capability, secrets) =
+                    (staging.clone(), capability.clone(), Secrets::parse(&asked.secrets));
+                self.node.exclusively(id, move |lock| lock.ready(id)?.stage(&staging, &capability, consent, &secrets))
             };
             if let Err(refusal) = stage(None).await {
                 stage(Some(self.consents.ask_after(id, refusal).await?)).await?;

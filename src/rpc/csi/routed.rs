@@ -192,7 +192,7 @@ impl Controller for Routed {
                 Some((segment, pool, provisioning)) => self.cluster.capacity(&segment, &pool, provisioning)?,
                 None => (Bytes(0), Bytes(0)),
             };
-            Ok(reply::capacity(total, largest))
+            Ok(reply::capacity(total, largest, &call.get_ref().parameters))
         };
         self.calls.read("GetCapacity", "", work).await
     }

@@ -15,7 +15,7 @@ use crate::rpc::{
 use crate::{
     linux::unix_nanos,
     node::{Differences, Held, Holding, NameLock, Node, NodeError, Reclaim, RemoteView, Round},
-    pool::{decode_record, encode_record},
+    pool::{decode_record, encode_volume},
     proto::berth::{self, custodian_server::Custodian, sweeper_server::Sweeper},
     volume::{Bytes, Disposal, Generation, IdType, Location, Owner, Tombstone, Version, Volume, VolumeId},
 };
@@ -39,7 +39,7 @@ impl AgentService {
         let bases = self.local.node.bases(volume.id).into_iter().map(|version| version.0).collect();
         let differences = Some(berth::ticket::Differences { bases, unix_nanos, is_round: issued.is_round });
         let ticket = berth::Ticket { differences, ..reply::ticket(issued.offer, self.transfers.issue(issued)?) };
-        Ok(berth::Handover { ticket: Some(ticket), record: encode_record(volume)? })
+        Ok(berth::Handover { ticket: Some(ticket), record: encode_volume(volume, None)? })
     }
 
     /// Has `work` take in what another node has handed over.

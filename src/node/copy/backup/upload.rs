@@ -152,7 +152,7 @@ fn is_lasting(error: &NodeError) -> bool {
 
 /// A filesystem can gain features after `mkfs`. One that cannot be read is backed up all the same.
 pub fn with_needs_of(mut backup: Backup, image: &Image) -> Backup {
-    if let AccessType::Mount(kind) = backup.kind {
+    if let (AccessType::Mount(kind), true) = (backup.kind, backup.needs.encryption.is_none()) {
         let known = backup.needs.oldest_kernel;
         backup.needs.oldest_kernel = filesystem::oldest_kernel(kind, image, known).unwrap_or(known);
     }
