@@ -10,7 +10,7 @@ BUILT = cargo $(1) --locked --no-run --message-format json-render-diagnostics | 
 
 export PATH := $(PATH):$(abspath $(TARGET))/helm/bin:$(abspath $(TARGET))/api-server/bin:$(abspath $(TARGET))/s3-server/bin
 
-.PHONY: run install test soak test-guest released test-released sanity e2e e2e-failover e2e-backups e2e-standbys e2e-lvm conformance e2e-nomad bench lint manifests tools test-tools lvm-tools guest-tools api-server s3-server
+.PHONY: run install test soak test-guest released test-released sanity e2e e2e-failover e2e-backups e2e-standbys e2e-upgrade e2e-lvm conformance e2e-nomad bench lint manifests tools test-tools lvm-tools guest-tools api-server s3-server
 
 run: install
 	$(AS_ROOT) $(PREFIX)/bin/berth serve
@@ -65,6 +65,10 @@ e2e-standbys: lvm-tools
 	cargo build --locked --release
 	$(AS_ROOT) tests/e2e/standbys.sh $(TARGET)/release/berth
 
+e2e-upgrade: lvm-tools released
+	cargo build --locked --tests
+	$(AS_ROOT) tests/e2e/upgrade.sh $(TARGET)/debug/berth $(TARGET)/released
+
 e2e-lvm: guest-tools
 	cargo build --locked --tests
 	$(AS_ROOT) tests/e2e/lvm.sh $(TARGET)/debug/berth
@@ -85,18 +89,19 @@ bench: guest-tools api-server s3-server released
 	$(INSTALL_PACKAGES) socat:socat
 	cargo $(CARGO_AS_ROOT) bench --locked --bench compare --bench scale --bench copies --bench changes --bench backups --bench database --bench standby --bench admission
 ifdef DISK
-	DISK=$(DISK) cargo $(CARGO_AS_ROOT) bench --locked --bench lvm --bench mapping --bench topolvm
+	DISK=$(DISK) cargo $(CARGO_AS_ROOT) bench --locked --bench lvm --bench mapping --bench encryption --bench topolvm
 else
 	DISKS="4G 24G" TIMEOUT=7200 tests/guest/boot.sh "set -e; busybox ip link set lo up; export PATH='$$PATH'; \
 	  DISK=/dev/disk0 TMPDIR=/run $$($(call BUILT,bench --bench lvm,lvm)); \
 	  mkfs.ext4 -q /dev/disk1; mount --mkdir /dev/disk1 /run/scratch; export TMPDIR=/run/scratch; \
-	  $$($(call BUILT,bench --bench mapping,mapping)); $$($(call BUILT,bench --bench topolvm,topolvm))"
+	  $$($(call BUILT,bench --bench mapping,mapping)); $$($(call BUILT,bench --bench encryption,encryption)); \
+	  $$($(call BUILT,bench --bench topolvm,topolvm))"
 endif
 
 lint:
 	$(INSTALL_PACKAGES) cc:build-essential shellcheck:shellcheck /usr/bin/mypy:mypy /usr/bin/pyflakes3:pyflakes3 $(PYTHON_PACKAGES)
 	cargo fmt --check
-	cargo clippy --locked --bins --tests --benches --test guest --test released -- -D warnings
+	cargo clippy --locked --bins --tests --benches --test guest --test released --bench encryption -- -D warnings
 	shellcheck -x .ci/run tests/e2e/lab/node-bin/* $$(git ls-files '*.sh')
 	/usr/bin/pyflakes3 scripts/*.py
 	/usr/bin/mypy --strict --cache-dir $(TARGET)/mypy scripts/*.py
@@ -107,7 +112,7 @@ lint:
 	scripts/install-helm.sh $(abspath $(TARGET))/helm
 	for source in generate certManager existing; do \
 	  helm lint --strict --quiet --kube-version 1.34.0 --set tls.source=$$source \
-	    --set snapshots.enabled=true,snapshots.groups=true,snapshots.metadata.enabled=true --set failover.requireAcknowledgement=true \
+	    --set snapshots.enabled=true,snapshots.groups=true,snapshots.metadata.enabled=true --set failover.requireAcknowledgement=true,encryption.enabled=true \
 	    --set-json 'stores=[{"name": "a", "url": "s3://b/c", "secret": "d"}, {"name": "e", "dir": "/f", "encrypted": false}]' \
 	    --set metrics.monitor=true,metrics.alerts=true,metrics.dashboard=true deploy/chart || exit; done
 	scripts/render-manifests.sh | diff deploy/kubernetes/berth.yaml -
@@ -129,7 +134,7 @@ s3-server:
 	scripts/install-from-conda.sh $(abspath $(TARGET))/s3-server minio:minio-server restic:restic
 
 lvm-tools: test-tools
-	$(INSTALL_PACKAGES) lvm:lvm2 thin_check:thin-provisioning-tools modprobe:kmod cryptsetup:cryptsetup-bin
+	$(INSTALL_PACKAGES) lvm:lvm2 thin_check:thin-provisioning-tools modprobe:kmod cryptsetup:cryptsetup-bin zstd:zstd
 
 guest-tools: lvm-tools
 	$(INSTALL_PACKAGES) qemu-system-x86_64:qemu-system-x86 /usr/share/doc/busybox-static:busybox-static \

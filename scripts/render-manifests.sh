@@ -1,7 +1,7 @@
 #!/bin/bash
-# Prints deploy/kubernetes/berth.yaml. It holds no keys: its users bring the Secrets.
+# Prints deploy/kubernetes/berth.yaml.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 echo "# Rendered from deploy/chart by \`make manifests\`. Change the chart, not this file."
-helm template berth deploy/chart --namespace berth --set tls.source=existing \
+helm template berth deploy/chart --namespace berth \
   --kube-version 1.34.0 --api-versions storage.k8s.io/v1/VolumeAttributesClass | grep -vE '^(# Source: .*|\s*)$'

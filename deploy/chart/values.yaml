@@ -58,6 +58,7 @@ node:
   # How long the trash keeps the old copy of a volume that has moved, and an orphan.
   keepOldCopiesFor: 168h
   # One of yours that has a cloud role, for stores with `credentials: instance`. It needs no rights in Kubernetes.
+  # Any pod that runs as it can get its node's certificate, so give it to nothing else.
   serviceAccountName: ""
   nodeSelector: {}
   affinity: {}
@@ -129,7 +130,12 @@ sidecars:
     requests: {cpu: 5m, memory: 24Mi}
 
 tls:
-  # generate: made at install and kept across upgrades. certManager: issued by cert-manager.
+  # The controllers keep an authority in the Secret RELEASE-authority, and give each agent a certificate of its own.
+  certificateLifetime: 24h
+  # The values below are about the one certificate that all nodes share, which is used beside those.
+  # A new install has none. After an upgrade from a release that had, set this to false to end its use.
+  sharedCertificate: true
+  # generate: keeps the Secrets that an earlier release made, and makes none. certManager: issued by cert-manager.
   # existing: taken from the Secrets below, each with ca.crt, tls.crt and tls.key. Without the sweeper's, it only reports.
   source: generate
   # Empty makes an authority for Berth alone. Anyone who can use another issuer can pose as the controller.

@@ -86,7 +86,18 @@ spec:
       app.kubernetes.io/instance: "berth"
       app.kubernetes.io/component: controller
 ---
-# The agents have no account at all.
+# The agents' account has no rights. Its tokens only prove to the controller which node a pod is on.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: berth-node
+  namespace: "berth"
+  labels:
+    app.kubernetes.io/name: berth
+    app.kubernetes.io/instance: "berth"
+    app.kubernetes.io/component: node
+automountServiceAccountToken: false
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -126,6 +137,7 @@ rules:
   - {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [patch]}
   - {apiGroups: [""], resources: [events], verbs: [create, patch]}
   - {apiGroups: [""], resources: [nodes, pods], verbs: [get, list, watch]}
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   # Its UID is the cluster's identity.
   - {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
@@ -151,6 +163,10 @@ metadata:
     app.kubernetes.io/component: controller
 rules:
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+  # The authority. A right to create cannot be limited to a name.
+  - {apiGroups: [""], resources: [secrets, configmaps], verbs: [create]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [berth-authority], verbs: [get]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [berth-authority], verbs: [get, update]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update]}
   - {apiGroups: [storage.k8s.io], resources: [csistoragecapacities], verbs: [get, list, watch, create, update, delete]}
   # The provisioner looks up its Deployment, to make it the owner of the capacity objects.
@@ -237,6 +253,7 @@ spec:
         cluster-autoscaler.kubernetes.io/enable-ds-eviction: "false"
     spec:
       automountServiceAccountToken: false
+      serviceAccountName: "berth-node"
       enableServiceLinks: false
       terminationGracePeriodSeconds: 120
       priorityClassName: system-node-critical
@@ -252,6 +269,8 @@ spec:
             - --listen=$(POD_IP):7443
             - "--state-dir=/var/lib/berth"
             - --config=/etc/berth/config/berth.yaml
+            - --token-file=/etc/berth/token/token
+            - --authority-file=/etc/berth/authority/ca.crt
             - --longest-freeze=30s
             - --abandon-after=1h
             - --keep-old-copies-for=168h
@@ -292,6 +311,8 @@ spec:
             - {name: cgroup, mountPath: /sys/fs/cgroup}
             - {name: config, mountPath: /etc/berth/config, readOnly: true}
             - {name: tls, mountPath: /etc/berth/tls, readOnly: true}
+            - {name: token, mountPath: /etc/berth/token, readOnly: true}
+            - {name: authority, mountPath: /etc/berth/authority, readOnly: true}
         - name: registrar
           image: "registry.k8s.io/sig-storage/csi-node-driver-registrar:v2.17.0"
           imagePullPolicy: IfNotPresent
@@ -322,7 +343,13 @@ spec:
         - {name: sys, hostPath: {path: /sys, type: Directory}}
         - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
         - {name: config, configMap: {name: berth-node}}
-        - {name: tls, secret: {secretName: "berth-node-tls", defaultMode: 256}}
+        - {name: tls, secret: {secretName: "berth-node-tls", defaultMode: 256, optional: true}}
+        - name: token
+          projected:
+            defaultMode: 256
+            sources:
+              - serviceAccountToken: {path: token, audience: berth.csi.local/agent, expirationSeconds: 600}
+        - {name: authority, configMap: {name: berth-authority, optional: false}}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -375,6 +402,9 @@ spec:
           args:
             - controller
             - --peer-service=berth/berth-node
+            - --authority=berth-authority
+            - --agent-account=berth-node
+            - --certificate-lifetime=24h
             - --lost-after=5m
             - --webhook=berth-pods
             - --longest-eviction-hold=10m
@@ -490,7 +520,7 @@ spec:
             - {name: socket, mountPath: /csi}
       volumes:
         - {name: socket, emptyDir: {}}
-        - {name: tls, secret: {secretName: "berth-controller-tls", defaultMode: 288}}
+        - {name: tls, secret: {secretName: "berth-controller-tls", defaultMode: 288, optional: true}}
         - {name: sweeper, secret: {secretName: "berth-sweeper-tls", defaultMode: 288, optional: true}}
 ---
 # The controllers fill in the caBundle.

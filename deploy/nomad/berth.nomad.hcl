@@ -28,6 +28,12 @@ variable "state_dir" {
   default = "/var/lib/berth"
 }
 
+variable "node_tls_dir" {
+  description = "Where each client has its own certificate, under state_dir. When empty, all share that of the Variable."
+  type        = string
+  default     = ""
+}
+
 variable "disks_dir" {
   description = "Where the clients' disks are mounted."
   type        = string
@@ -55,6 +61,9 @@ variable "controller_memory" {
 locals {
   running   = "{{ range $i, $s := nomadService \"berth-node\" }}{{ if $i }},{{ end }}{{ $s.Address }}:{{ $s.Port }}{{ end }}"
   tls_files = { "ca.crt" = "ca", "tls.crt" = "certificate", "tls.key" = "key" }
+
+  is_shared    = var.node_tls_dir == ""
+  node_tls_dir = local.is_shared ? "$${NOMAD_SECRETS_DIR}" : var.node_tls_dir
 
   store_secrets = [for name in var.store_secrets : name if length(var.stores) > 0]
   passphrase    = contains(var.store_secrets, "passphrase") ? ",passphraseFile=$${NOMAD_SECRETS_DIR}/store-passphrase" : ""
@@ -89,7 +98,7 @@ job "berth" {
           "node",
           "--node-id=${node.unique.name}",
           "--listen=${NOMAD_ADDR_agent}",
-          "--tls-dir=${NOMAD_SECRETS_DIR}",
+          "--tls-dir=${local.node_tls_dir}",
           "--state-dir=${var.state_dir}",
           "--pool=${var.pool}",
         ], [for store in var.stores : "--store=${store}${local.passphrase}"])
@@ -109,7 +118,7 @@ job "berth" {
       }
 
       dynamic "template" {
-        for_each = local.tls_files
+        for_each = { for file, key in local.tls_files : file => key if local.is_shared }
         content {
           data        = "{{ with nomadVar \"nomad/jobs/berth/node\" }}{{ .${template.value} }}{{ end }}"
           destination = "secrets/${template.key}"
@@ -145,7 +154,7 @@ job "berth" {
         image        = var.image
         network_mode = "host"
         cap_drop     = ["all"]
-        args         = ["controller", "--tls-dir=${NOMAD_SECRETS_DIR}"]
+        args         = concat(["controller", "--tls-dir=${NOMAD_SECRETS_DIR}"], [for flag in ["--refuse-shared-certificate"] : flag if !local.is_shared])
       }
 
       csi_plugin {

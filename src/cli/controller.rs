@@ -3,6 +3,7 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use clap::{Args, ValueEnum};
+use kube::Client;
 use prometheus_client::registry::Registry;
 
 use super::{
@@ -10,9 +11,9 @@ use super::{
     server::{self, ServerArgs},
 };
 use crate::{
-    cluster::{Address, Cluster, Credentials, Identity},
-    kubernetes::{self, Kubernetes, Options, ServiceName, SweepOptions, Webhook},
-    rpc::{Calls, ClusterMetrics, Routed},
+    cluster::{Address, Cluster, Credentials, Identity, Registrar, Sources},
+    kubernetes::{self, AuthorityOptions, Keeper, Kubernetes, Options, ServiceName, SweepOptions, Webhook},
+    rpc::{Calls, CertificateMetrics, ClusterMetrics, Routed},
     volume::{parse_duration, warnings},
 };
 
@@ -33,8 +34,11 @@ pub struct ControllerArgs {
     #[arg(long, value_name = "NAMESPACE/NAME", conflicts_with = "peers", group = "api")]
     peer_service: Option<ServiceName>,
     /// The controller identity's ca.crt, tls.crt and tls.key. They are read again for each connection
-    #[arg(long, value_name = "DIR")]
-    tls_dir: PathBuf,
+    #[arg(long, value_name = "DIR", required_unless_present = "authority")]
+    tls_dir: Option<PathBuf>,
+    /// Take only nodes that have a certificate of their own
+    #[arg(long)]
+    refuse_shared_certificate: bool,
     #[command(flatten)]
     kubernetes: KubernetesArgs,
 }
@@ -51,6 +55,15 @@ struct KubernetesArgs {
     /// Use the Kubernetes API, with this as the controller's own namespace
     #[arg(long = "kubernetes", value_name = "NAMESPACE", group = "api")]
     namespace: Option<String>,
+    /// Issue certificates, from an authority that is kept in the Secret and published in the ConfigMap of this name
+    #[arg(long, value_name = "NAME", requires_all = ["api", "agent_account"])]
+    authority: Option<String>,
+    /// The service account whose pods get a node's certificate, for a token with the audience DRIVER_NAME/agent
+    #[arg(long, value_name = "NAME", requires = "authority")]
+    agent_account: Option<String>,
+    /// How long those certificates are valid. They are renewed after a third of it
+    #[arg(long, default_value = "24h", value_name = "DURATION", value_parser = super::certs::lifetime)]
+    certificate_lifetime: Duration,
     /// How long a node must be out of reach, and its Node deleted or out of service, to count as lost
     #[arg(long, default_value = "5m", value_name = "DURATION", value_parser = parse_duration)]
     lost_after: Duration,
@@ -83,15 +96,36 @@ struct KubernetesArgs {
 }
 
 impl ControllerArgs {
+    /// With the controller's own namespace.
+    async fn connect(&self) -> Outcome<Option<(Client, String)>> {
+        let namespace = self.peer_service.as_ref().map(|it| &it.namespace).or(self.kubernetes.namespace.as_ref());
+        let Some(namespace) = namespace.cloned() else { return Ok(None) };
+        Ok(Some((kubernetes::connect().await?, namespace)))
+    }
+
+    async fn start_authority(
+        &self,
+        api: Option<(Client, String)>,
+        credentials: &Arc<Credentials>,
+    ) -> Option<Arc<dyn Registrar>> {
+        let ((client, namespace), args) = (api?, &self.kubernetes);
+        let options = AuthorityOptions {
+            name: args.authority.clone()?,
+            namespace,
+            account: args.agent_account.clone()?,
+            audience: format!("{}/agent", self.server.driver_name.0),
+            lifetime: args.certificate_lifetime,
+        };
+        Some(Keeper::start(client, options, credentials.clone()).await)
+    }
+
     async fn start_kubernetes(
         &self,
+        api: Option<(Client, String)>,
         cluster: &Arc<Cluster>,
         registry: &mut Registry,
-    ) -> Outcome<Option<Arc<Kubernetes>>> {
-        let args = &self.kubernetes;
-        let namespace = self.peer_service.as_ref().map(|service| &service.namespace).or(args.namespace.as_ref());
-        let Some(namespace) = namespace.cloned() else { return Ok(None) };
-        let client = kubernetes::connect().await?;
+    ) -> Option<Arc<Kubernetes>> {
+        let ((client, namespace), args) = (api?, &self.kubernetes);
         self.peer_service.iter().for_each(|service| kubernetes::discover(client.clone(), service, cluster.clone()));
         let sweeps = SweepOptions {
             interval: args.sweep_interval,
@@ -111,13 +145,15 @@ impl ControllerArgs {
         };
         let kubernetes = Kubernetes::start(client, cluster.clone(), options, registry);
         kubernetes.settle_in().await;
-        Ok(Some(kubernetes))
+        Some(kubernetes)
     }
 }
 
 pub fn run(args: ControllerArgs) -> Outcome {
     args.server.start_logging();
-    let (cluster, links) = Cluster::new(Credentials::load(&args.tls_dir, Identity::Controller)?);
+    let sources =
+        Sources { dir: args.tls_dir.clone(), is_issued: args.kubernetes.authority.is_some(), authority_file: None };
+    let credentials = Credentials::load(Identity::Controller, sources)?;
     let KubernetesArgs { lost_after, longest_eviction_hold, sweep_interval, sweep_grace, .. } = args.kubernetes;
     let waits = [
         ("--lost-after", lost_after),
@@ -130,12 +166,16 @@ pub fn run(args: ControllerArgs) -> Outcome {
     let stores = args.server.open_stores(Vec::new(), None)?;
     let mut registry = Registry::with_prefix("berth");
     let calls = Calls::new(&mut registry);
-    registry.register_collector(Box::new(ClusterMetrics(cluster.clone())));
+    registry.register_collector(Box::new(CertificateMetrics("controller".into(), credentials.clone())));
     server::until_signal(&calls, async |stop| {
+        let api = args.connect().await?;
+        let registrar = args.start_authority(api.clone(), &credentials).await;
+        let (cluster, links) = Cluster::new(credentials, registrar, args.refuse_shared_certificate);
+        registry.register_collector(Box::new(ClusterMetrics(cluster.clone())));
         if args.peer_service.is_none() {
             cluster.set_peers(args.peers.iter().cloned().collect());
         }
-        let kubernetes = args.start_kubernetes(&cluster, &mut registry).await?;
+        let kubernetes = args.start_kubernetes(api, &cluster, &mut registry).await;
         cluster.settle().await;
         let routed =
             Routed { cluster: cluster.clone(), calls: calls.clone(), stores, kubernetes: kubernetes.clone(), warnings };

@@ -1,6 +1,7 @@
 //! Flags, start-up, and the client commands.
 
 mod bench;
+mod certs;
 mod client;
 mod controller;
 mod disk;
@@ -23,7 +24,7 @@ mod top;
 mod trash;
 mod volume;
 
-use std::{io::Write, path::PathBuf, process::ExitCode, time::Duration};
+use std::{io::Write, process::ExitCode, time::Duration};
 
 use clap::{CommandFactory, Parser, Subcommand};
 
@@ -50,11 +51,8 @@ enum Command {
     Node(serve::NodeArgs),
     /// Serve the CSI Controller service for a cluster, by routing calls to its nodes
     Controller(Box<controller::ControllerArgs>),
-    /// Write certificates for a cluster: DIR/controller, DIR/node and DIR/sweeper
-    Certs {
-        /// Made if it is missing. Nothing in it is overwritten
-        dir: PathBuf,
-    },
+    /// Write a cluster's authority and certificates to DIR, or add a node's own
+    Certs(certs::CertsArgs),
     /// Create, inspect, change and mount volumes
     Volume(client::ClientArgs<volume::VolumeCommand>),
     /// Take, inspect and delete snapshots and backups
@@ -93,7 +91,7 @@ pub fn run() -> ExitCode {
         Command::Serve(args) => serve::run(&args, None),
         Command::Node(args) => serve::run(&args.serve, Some(&args.network)),
         Command::Controller(args) => controller::run(*args),
-        Command::Certs { dir } => crate::cluster::write_certificates(&dir).map_err(Into::into),
+        Command::Certs(args) => certs::run(args),
         Command::Volume(args) => args.run(volume::run),
         Command::Snapshot(args) => args.run(snapshot::run),
         Command::Store(args) => args.run(store::run),

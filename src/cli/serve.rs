@@ -10,11 +10,11 @@ use super::{
     server::{self, ServerArgs},
 };
 use crate::{
-    cluster::{Address, Credentials, Identity, Listener},
+    cluster::{Address, Credentials, Identity, Listener, Sources},
     linux::{CgroupName, command},
     node::{Node, NodeConfig},
     pool::{Backend, Config, PoolSpec, read_config},
-    rpc::{Calls, Local, NodeMetrics, Transfers},
+    rpc::{AgentIdentity, Calls, CertificateMetrics, Local, NodeMetrics, Transfers},
     volume::{Bytes, Filesystem, NodeId, PoolName, Quoted, parse_duration, parse_quantity, warnings},
 };
 
@@ -85,11 +85,26 @@ pub struct NetworkArgs {
     #[arg(long, default_value = "0.0.0.0:7443", value_name = "HOST:PORT")]
     listen: Address,
     /// The node identity's ca.crt, tls.crt and tls.key. They are read again for each connection
-    #[arg(long, value_name = "DIR")]
-    tls_dir: PathBuf,
+    #[arg(long, value_name = "DIR", required_unless_present = "token_file")]
+    tls_dir: Option<PathBuf>,
+    /// A projected service account token, for which a controller issues this node's certificate
+    #[arg(long, value_name = "FILE", requires = "authority_file")]
+    token_file: Option<PathBuf>,
+    /// The certificate of the controllers' authority. It may appear later
+    #[arg(long, value_name = "FILE", requires = "token_file")]
+    authority_file: Option<PathBuf>,
     /// The most bytes per second that this node sends to others, and that it receives, such as 200Mi
     #[arg(long, value_name = "QUANTITY", value_parser = rate)]
     transfer_bandwidth: Option<NonZeroU64>,
+}
+
+impl NetworkArgs {
+    fn identity(&self) -> Outcome<AgentIdentity> {
+        let (dir, authority_file, token_file) =
+            (self.tls_dir.clone(), self.authority_file.clone(), self.token_file.clone());
+        let sources = Sources { dir, is_issued: token_file.is_some(), authority_file };
+        Ok(AgentIdentity { credentials: Credentials::load(Identity::Node, sources)?, token_file })
+    }
 }
 
 fn rate(text: &str) -> Outcome<NonZeroU64> {
@@ -138,10 +153,15 @@ impl ServeArgs {
 
 pub fn run(args: &ServeArgs, network: Option<&NetworkArgs>) -> Outcome {
     args.server.start_logging();
-    let credentials = network.map(|network| Credentials::load(&network.tls_dir, Identity::Node)).transpose()?;
+    let identity = network.map(NetworkArgs::identity).transpose()?;
+    let credentials = identity.as_ref().map(|identity| identity.credentials.clone());
     let mut registry = Registry::with_prefix("berth");
-    let local =
-        Local::new(Arc::new(args.start_node(network)?), Calls::new(&mut registry), args.server.endpoint.path().into());
+    let local = Local::new(
+        Arc::new(args.start_node(network)?),
+        Calls::new(&mut registry),
+        args.server.endpoint.path().into(),
+        identity,
+    );
     registry.register_collector(Box::new(NodeMetrics(local.node.clone())));
     let help = "How long each snapshot or clone of a volume in use held back its writes";
     registry.register_with_unit("snapshot_pause", help, Unit::Seconds, local.node.freezer.pauses.clone());
@@ -151,6 +171,8 @@ pub fn run(args: &ServeArgs, network: Option<&NetworkArgs>) -> Outcome {
         // Bound first, so that the socket's presence means that all is up.
         let listener = match network.zip(credentials) {
             Some((network, credentials)) => {
+                let metrics = CertificateMetrics(local.node.location.to_string(), credentials.clone());
+                registry.register_collector(Box::new(metrics));
                 let transfers = Transfers::new(credentials.clone(), network.transfer_bandwidth, &mut registry);
                 Some((Listener::bind(&network.listen, credentials).await?, transfers))
             }

@@ -1,65 +1,79 @@
 //! Makes certificates: those of `berth certs`, and the webhook's.
 
 use std::{
+    fs,
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
-use rcgen::{
-    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,
-    KeyUsagePurpose,
-};
-
+use rcgen::{CertificateParams, DnType, KeyPair};
 use rustls::{ServerConfig, pki_types::PrivateKeyDer};
 
 use super::{
-    Failure, Identity,
+    Authority, Failure, Identity,
     tls::{FILES, provider},
 };
 use crate::{
     linux::{Doing, SysError, durable},
-    volume::Digest,
+    volume::{Digest, Location},
 };
+
+const AUTHORITY: [&str; 2] = ["authority/ca.crt", "authority/ca.key"];
 
 #[derive(Debug, thiserror::Error)]
 pub enum CertificateError {
     #[error("{0:?} exists, and a cluster may depend on it; write new certificates to another directory")]
     Exists(PathBuf),
+    #[error(
+        "there is no authority at {0:?}; run `berth certs` on a new directory first, since earlier releases did not keep theirs"
+    )]
+    NoAuthority(PathBuf),
     #[error("cannot make a certificate: {0}")]
     Making(#[from] rcgen::Error),
     #[error(transparent)]
     System(#[from] SysError),
 }
 
-/// The certificates do not expire, and the authority's key is never stored.
+fn write_identity(
+    home: &Path,
+    authority: &Authority,
+    identity: Identity,
+    own: Option<(&Location, Duration)>,
+) -> Result<(), CertificateError> {
+    let (key, (node, lifetime)) = (KeyPair::generate()?, own.unzip());
+    let certificate = authority.sign(&key, identity, node, lifetime)?;
+    durable::create_dir(home)?;
+    for (name, content) in FILES.into_iter().zip([&authority.certificate, &certificate.pem(), &key.serialize_pem()]) {
+        durable::replace(&home.join(name), content.as_bytes())?;
+    }
+    Ok(())
+}
+
+/// A new authority, and a certificate for each identity. None of them expires.
 pub fn write_certificates(dir: &Path) -> Result<(), CertificateError> {
     let dir = std::path::absolute(dir).at("resolve", dir)?;
     let home = |identity: Identity| dir.join(identity.dns_name().split('.').next().unwrap_or_default());
-    let mut paths = Identity::ALL.into_iter().flat_map(|identity| FILES.map(|name| home(identity).join(name)));
-    if let Some(taken) = paths.find(|path| path.symlink_metadata().is_ok()) {
+    let paths = Identity::ALL.into_iter().flat_map(|identity| FILES.map(|name| home(identity).join(name)));
+    if let Some(taken) = paths.chain(AUTHORITY.map(|name| dir.join(name))).find(|it| it.symlink_metadata().is_ok()) {
         return Err(CertificateError::Exists(taken));
     }
-
-    let mut authority = CertificateParams::default();
-    authority.distinguished_name.push(DnType::CommonName, "Berth CA");
-    authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-    authority.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
-
-    for identity in Identity::ALL {
-        let mut params = CertificateParams::new([identity.dns_name().into()])?;
-        params.distinguished_name.push(DnType::CommonName, identity.dns_name());
-        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
-        params.use_authority_key_identifier_extension = true;
-        let key = KeyPair::generate()?;
-        let contents = [authority.pem(), params.signed_by(&key, &authority)?.pem(), key.serialize_pem()];
-        durable::create_dir(&home(identity))?;
-        for (name, content) in FILES.into_iter().zip(contents) {
-            durable::replace(&home(identity).join(name), content.as_bytes())?;
-        }
+    let authority = Authority::generate()?;
+    durable::create_dir(&dir.join("authority"))?;
+    for (name, content) in AUTHORITY.into_iter().zip([&authority.certificate, &authority.key()]) {
+        durable::replace(&dir.join(name), content.as_bytes())?;
     }
-    Ok(())
+    Identity::ALL.into_iter().try_for_each(|identity| write_identity(&home(identity), &authority, identity, None))
+}
+
+/// Writes or renews a node's own certificate, and returns its directory.
+pub fn write_node_certificate(dir: &Path, node: &Location, lifetime: Duration) -> Result<PathBuf, CertificateError> {
+    let dir = std::path::absolute(dir).at("resolve", dir)?;
+    let [certificate, key] = AUTHORITY
+        .map(|name| dir.join(name))
+        .map(|path| fs::read_to_string(&path).if_present("read", &path)?.ok_or(CertificateError::NoAuthority(path)));
+    let (authority, home) = (Authority::parse(&certificate?, &key?)?, dir.join("nodes").join(node.as_str()));
+    write_identity(&home, &authority, Identity::Node, Some((node, lifetime))).map(|()| home)
 }
 
 /// A certificate that is its own authority, and a server that shows it and asks for none.

@@ -40,7 +40,7 @@ impl Cluster {
             Imported::Whole(created) => return Ok(created),
             Imported::NeedsTicket { half_made, resuming } => (half_made, resuming),
         };
-        let ticket = self.route(source)?.offer(source, name, resuming).await;
+        let ticket = self.route(source)?.offer(source, name, resuming, target).await;
         if let Some(half_made) = half_made.filter(|_| ticket.is_err() && RouteError::is_final(&ticket)) {
             target.delete(half_made).await?;
         }

@@ -8,6 +8,7 @@ use std::{
 };
 
 use hyper_util::rt::TokioIo;
+use rustls::ClientConfig;
 use tokio::{
     io::BufReader,
     net::TcpStream,
@@ -20,7 +21,7 @@ use tonic::{
     transport::{Channel, Endpoint},
 };
 
-use super::{Address, Credentials, Identity, RouteError};
+use super::{Address, Credentials, Identity, Particulars, Party, RouteError};
 use crate::volume::Location;
 
 pub const REVISION_HEADER: &str = "berth-revision";
@@ -46,6 +47,7 @@ pub type Failure = Box<dyn Error + Send + Sync>;
 pub struct Link {
     pub node: Location,
     pub address: Address,
+    pub(super) has_own_certificate: bool,
     channel: Channel,
     /// How far the controller has read this connection's inventory.
     revision: watch::Receiver<u64>,
@@ -65,13 +67,26 @@ fn endpoint() -> Endpoint {
         .keep_alive_timeout(PING_TIMEOUT)
 }
 
-pub async fn connect(address: &Address, credentials: &Arc<Credentials>) -> Result<Channel, Failure> {
-    dial(endpoint(), 1, address, credentials).await
+/// With what the node's certificate says.
+pub async fn connect(address: &Address, credentials: &Arc<Credentials>) -> Result<(Channel, Particulars), Failure> {
+    dial(endpoint(), 1, address, credentials.current().await?.client).await
 }
 
-pub async fn connect_for_bulk(address: &Address, credentials: &Arc<Credentials>) -> Result<Channel, Failure> {
+/// Nothing that the other side says may be believed.
+pub async fn connect_to_anyone(address: &Address, credentials: &Arc<Credentials>) -> Result<Channel, Failure> {
+    Ok(dial(endpoint(), 1, address, credentials.current().await?.trusting_client).await?.0)
+}
+
+pub async fn connect_for_bulk(
+    address: &Address,
+    source: Option<&Party>,
+    credentials: &Arc<Credentials>,
+) -> Result<Channel, Failure> {
     let wide = endpoint().initial_stream_window_size(BULK_WINDOW).initial_connection_window_size(BULK_WINDOW);
-    dial(wide.max_frame_size(BULK_FRAME).keep_alive_timeout(BULK_PING_TIMEOUT), BULK_READ, address, credentials).await
+    let wide = wide.max_frame_size(BULK_FRAME).keep_alive_timeout(BULK_PING_TIMEOUT);
+    let (channel, shown) = dial(wide, BULK_READ, address, credentials.current().await?.client).await?;
+    source.map_or(Ok(()), |source| source.check(shown.node.as_ref()))?;
+    Ok(channel)
 }
 
 /// The channel never reconnects, because the address may be another node's by then.
@@ -79,17 +94,18 @@ async fn dial(
     endpoint: Endpoint,
     read_ahead: usize,
     address: &Address,
-    credentials: &Arc<Credentials>,
-) -> Result<Channel, Failure> {
+    config: Arc<ClientConfig>,
+) -> Result<(Channel, Particulars), Failure> {
     let stream = TcpStream::connect((address.host.as_str(), address.port)).await?;
     stream.set_nodelay(true)?;
     let stream = BufReader::with_capacity(read_ahead, stream);
-    let connector = TlsConnector::from(credentials.current().await.client);
-    let mut stream = Some(TokioIo::new(connector.connect(Identity::Node.dns_name().try_into()?, stream).await?));
+    let stream = TlsConnector::from(config).connect(Identity::Node.dns_name().try_into()?, stream).await?;
+    let shown = stream.get_ref().1.peer_certificates().and_then(|chain| Particulars::of(chain.first()?));
+    let (shown, mut stream) = (shown.ok_or("its certificate cannot be read")?, Some(TokioIo::new(stream)));
     let once = tower::service_fn(move |_| {
         std::future::ready(stream.take().ok_or(io::Error::other("the connection has ended")))
     });
-    Ok(endpoint.connect_with_connector(once).await?)
+    Ok((endpoint.connect_with_connector(once).await?, shown))
 }
 
 /// tonic's own messages say little, and the cause is at the end of the chain.
@@ -101,8 +117,8 @@ pub fn root_cause(error: &(dyn Error + 'static)) -> String {
 }
 
 impl Link {
-    pub fn new(node: Location, address: Address, channel: Channel, revision: watch::Receiver<u64>) -> Self {
-        Self { node, address, channel, revision }
+    pub fn new(party: Party, address: Address, channel: Channel, revision: watch::Receiver<u64>) -> Self {
+        Self { node: party.node, has_own_certificate: party.has_own_certificate, address, channel, revision }
     }
 
     pub fn channel(&self) -> Channel {
@@ -117,7 +133,9 @@ impl Link {
     /// A link to the same node, over a connection of its own under another identity.
     pub async fn as_other(&self, credentials: &Arc<Credentials>) -> Result<Self, RouteError> {
         let connected = tokio::time::timeout(PING_TIMEOUT, connect(&self.address, credentials)).await;
-        let channel = connected.map_err(Failure::from).flatten();
+        let party = Party { node: self.node.clone(), has_own_certificate: self.has_own_certificate };
+        let checked = |(channel, shown): (_, Particulars)| Ok(party.check(shown.node.as_ref()).map(|()| channel)?);
+        let channel = connected.map_err(Failure::from).flatten().and_then(checked);
         let unreachable =
             |error: Failure| RouteError::Unreachable { node: self.node.clone(), why: root_cause(error.as_ref()) };
         Ok(Self { channel: channel.map_err(unreachable)?, ..self.clone() })

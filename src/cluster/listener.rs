@@ -23,14 +23,21 @@ use tonic::{
 use tower::ServiceExt;
 
 use super::{
-    Address, Credentials, Identity,
+    Address, Credentials, Identity, Particulars,
     link::{BULK_PING_TIMEOUT, PING_INTERVAL, PING_TIMEOUT, REVISION_HEADER, VERDICT_HEADER, bulk_runtime},
 };
-use crate::linux::{Doing, SysError};
+use crate::{
+    linux::{Doing, SysError},
+    volume::Location,
+};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Lets a shortage of descriptors pass.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// In the extensions of a node's request: the node that its certificate names.
+#[derive(Clone)]
+pub struct Caller(pub Option<Location>);
 
 pub struct Listener {
     socket: TcpListener,
@@ -78,7 +85,7 @@ impl Listener {
             let (credentials, connections) = (self.credentials.clone(), connections.clone());
             tokio::spawn(async move {
                 let _ = stream.set_nodelay(true);
-                let acceptor = TlsAcceptor::from(credentials.current().await.server);
+                let Ok(acceptor) = credentials.current().await.map(|it| TlsAcceptor::from(it.server)) else { return };
                 match timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await {
                     Ok(Ok(stream)) => drop(connections.send(stream).await),
                     Ok(Err(error)) if error.kind() == std::io::ErrorKind::InvalidData => {
@@ -104,7 +111,7 @@ fn server(ping_timeout: Duration) -> Server {
 async fn answer(
     routes: Routes,
     revisions: watch::Receiver<u64>,
-    request: http::Request<Body>,
+    mut request: http::Request<Body>,
 ) -> Result<http::Response<Body>, Infallible> {
     let connection = request.extensions().get::<TlsConnectInfo<TcpConnectInfo>>();
     let chain = connection.and_then(TlsConnectInfo::peer_certs).unwrap_or_default();
@@ -119,6 +126,9 @@ async fn answer(
         let peer = connection.and_then(|connection| connection.get_ref().remote_addr());
         tracing::warn!(?peer, method = ?request.uri().path(), "refused a caller: {refusal}");
         return Ok(Status::permission_denied(refusal).into_http());
+    }
+    if allowed == Identity::Node {
+        request.extensions_mut().insert(Caller(chain.first().and_then(|first| Particulars::of(first)?.node)));
     }
     let mut response = routes.oneshot(request).await?;
     let headers = response.headers_mut();

@@ -1,10 +1,14 @@
 //! Peers, routing and placement: how one controller reaches many nodes.
 
 mod address;
+mod authority;
 mod certificates;
 mod create;
 mod directory;
+mod handshake;
+mod identity;
 mod import;
+mod issuing;
 mod link;
 mod listener;
 mod name_holds;
@@ -17,17 +21,20 @@ mod tls;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 pub use address::Address;
-pub use certificates::{self_signed, write_certificates};
+pub use authority::Authority;
+pub use certificates::{self_signed, write_certificates, write_node_certificate};
 pub use directory::{Conflict, Directory};
+pub use identity::{Identity, Particulars, Party};
+pub use issuing::Registrar;
 pub use link::{Failure, Link, bulk_runtime, connect_for_bulk, root_cause};
-pub use listener::Listener;
+pub use listener::{Caller, Listener};
 pub use name_holds::NameHolds;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 pub use protocol::{CreateCall, Replacement, Verdict, VerdictKind};
 #[cfg(test)]
 pub use reports::Following;
 pub use reports::{BackupStatus, CopyState, Holding, PoolReport, VolumeReport};
-pub use tls::{Credentials, Identity};
+pub use tls::{Credentials, Sources};
 use tokio::{sync::mpsc, task::JoinSet, time::timeout};
 
 use crate::{
@@ -82,7 +89,10 @@ impl RouteError {
 
 /// All of it is in memory, and is rebuilt from the nodes after a restart.
 pub struct Cluster {
-    credentials: Arc<Credentials>,
+    pub credentials: Arc<Credentials>,
+    registrar: Option<Arc<dyn Registrar>>,
+    /// Whether a node must have a certificate of its own.
+    refuses_shared: bool,
     /// `None` until discovery has answered.
     peers: Mutex<Option<BTreeMap<Address, peers::Peer>>>,
     directory: RwLock<Directory>,
@@ -93,10 +103,14 @@ pub struct Cluster {
 
 impl Cluster {
     /// With each link as it is made. Drop the receiver if they are of no interest.
-    pub fn new(credentials: Arc<Credentials>) -> (Arc<Self>, mpsc::UnboundedReceiver<Link>) {
+    pub fn new(
+        credentials: Arc<Credentials>,
+        registrar: Option<Arc<dyn Registrar>>,
+        refuses_shared: bool,
+    ) -> (Arc<Self>, mpsc::UnboundedReceiver<Link>) {
         let (new_links, links) = mpsc::unbounded_channel();
         let (peers, directory, names, attempts) = Default::default();
-        (Arc::new(Self { credentials, peers, directory, names, attempts, new_links }), links)
+        (Arc::new(Self { credentials, registrar, refuses_shared, peers, directory, names, attempts, new_links }), links)
     }
 
     /// For a volume that was deleted while its node is lost. Should the node return, it reports it again.

@@ -14,13 +14,13 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    Address, Cluster,
+    Address, Cluster, Party,
     link::{self, Failure, Link},
     protocol::Updates,
 };
 use crate::volume::Location;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// How long a starting controller waits for nodes that neither answer nor refuse.
@@ -93,8 +93,11 @@ impl Cluster {
         let mut pause = SHORTEST_PAUSE;
         loop {
             let start = Instant::now();
+            let issued = self.issue_to(&address).await;
             let Err(failure) = self.follow(&address).await;
-            let why = link::root_cause(failure.as_ref());
+            // That is the cause, unless the node has been connected since.
+            let unissued = issued.err().filter(|_| start.elapsed() < CONNECT_TIMEOUT);
+            let why = link::root_cause(unissued.unwrap_or(failure).as_ref());
             if self.update_peer(&address, |peer| peer.last_failure.replace(why.clone())).flatten().as_ref()
                 != Some(&why)
             {
@@ -106,12 +109,14 @@ impl Cluster {
     }
 
     async fn follow(&self, address: &Address) -> Result<Infallible, Failure> {
-        let channel = timeout(CONNECT_TIMEOUT, link::connect(address, &self.credentials)).await??;
+        let (channel, shown) = timeout(CONNECT_TIMEOUT, link::connect(address, &self.credentials)).await??;
         let mut updates = Updates::watch(channel.clone()).await?;
         let first = updates.next().await?;
         let node = first.node.clone();
+        let party = Party { node: node.clone(), has_own_certificate: shown.node.is_some() || self.refuses_shared };
+        party.check(shown.node.as_ref()).map_err(|why| format!("refused a node's report: {why}"))?;
         let (revision, read) = watch::channel(first.revision);
-        let link = Link::new(node.clone(), address.clone(), channel, read);
+        let link = Link::new(party.clone(), address.clone(), channel, read);
         if !self.directory.write().connect(link.clone(), first) {
             return Err(format!("another peer has the node id {node}").into());
         }
@@ -119,11 +124,20 @@ impl Cluster {
         let _ = self.new_links.send(link);
         self.update_peer(address, |peer| (peer.heard, peer.last_failure) = (true, None));
         tracing::info!(%address, node = %session.node, "connected to a node");
-        loop {
-            let update = updates.next().await?;
-            let number = update.revision;
-            self.directory.write().apply(&session.node, update);
-            revision.send_replace(number);
+        let read_updates = async {
+            loop {
+                let update = updates.next().await?;
+                if update.node != session.node {
+                    return Err(format!("refused a node's report: {} speaks as {}", session.node, update.node).into());
+                }
+                let number = update.revision;
+                self.directory.write().apply(&session.node, update);
+                revision.send_replace(number);
+            }
+        };
+        tokio::select! {
+            ended = read_updates => ended,
+            ended = self.keep_certified(address, &party, shown) => ended,
         }
     }
 }

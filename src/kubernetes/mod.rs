@@ -2,6 +2,7 @@
 
 mod admission;
 mod api;
+mod authority;
 mod backups;
 mod caches;
 mod chores;
@@ -24,6 +25,7 @@ use std::{
 pub use admission::Webhook;
 use admission::{Admission, Placer};
 pub use api::{ApiError, connect};
+pub use authority::{AuthorityOptions, Keeper};
 use caches::Caches;
 pub use caches::{GENERATION, OWNER};
 pub use discovery::{ServiceName, discover};

@@ -7,9 +7,9 @@ use std::{
 
 use prometheus_client::{collector::Collector, encoding::DescriptorEncoder, metrics::MetricType};
 
-use super::reply;
+use super::{certificate, reply};
 use crate::{
-    cluster::{Cluster, Directory, VolumeReport},
+    cluster::{Cluster, Credentials, Directory, VolumeReport},
     kubernetes::standby_age,
     linux::Counters,
     node::{Checkup, Node, PoolReport, Reading, Summary, Traffic},
@@ -108,6 +108,7 @@ fn volume_gauges(encoder: &mut DescriptorEncoder, all: &[Reading]) -> fmt::Resul
         let samples = all.iter().filter_map(|reading| Some((labels_of_any(&reading.summary), value(reading)?)));
         emit(encoder, MetricType::Gauge, about, samples)
     };
+    gauge(("volume_encrypted", "1 if it is encrypted"), |it| Some(it.summary.record.as_ref()?.is_encrypted().into()))?;
     gauge(("volume_size_bytes", "The volume's size"), |it| Some(it.summary.size.0))?;
     gauge(("volume_allocated_bytes", "What it takes on the disk"), |it| Some(it.allocated.0))?;
     gauge(("volume_used_bytes", "What its mounted filesystem holds"), |it| Some(it.used?.0))?;
@@ -184,6 +185,35 @@ impl Collector for NodeMetrics {
         emit(&mut encoder, MetricType::Gauge, about, left.map(|(labels, it)| (labels, it.total.minus(it.done).0)))?;
         store_counters(&mut encoder, &self.0.backups.stores)?;
         traffic_counters(&mut encoder, &self.0.traffic().unwrap_or_default())
+    }
+}
+
+/// With the name of the node, or `controller`.
+pub struct CertificateMetrics(pub String, pub Arc<Credentials>);
+
+impl Collector for CertificateMetrics {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        let mut gauge = |about, value: u64| {
+            emit(&mut encoder, MetricType::Gauge, about, [(vec![("node", self.0.clone())], value)].into_iter())
+        };
+        let in_use = certificate::in_use(&self.1);
+        let left = in_use.as_ref().map_or(0, |it| it.time_left().as_secs());
+        gauge(("certificate_remaining_seconds", "Until its certificate expires"), left)?;
+        let is_expiring = in_use.is_none_or(|it| it.expires_soon());
+        gauge(
+            ("certificate_expiring", "1 while it has none, or one that should have been renewed"),
+            is_expiring.into(),
+        )?;
+        gauge(
+            ("certificate_shared", "1 while an agent has the one that all nodes share"),
+            certificate::is_shared(&self.1).into(),
+        )
+    }
+}
+
+impl fmt::Debug for CertificateMetrics {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("CertificateMetrics")
     }
 }
 

@@ -4,6 +4,7 @@ mod admin;
 mod backups;
 mod call;
 mod catalogue;
+mod certificate;
 mod csi;
 mod metrics;
 mod page;
@@ -18,9 +19,10 @@ mod status;
 use std::{path::PathBuf, sync::Arc};
 
 pub use call::Calls;
+pub use certificate::AgentIdentity;
 use csi::identity::Identity;
 pub use csi::{identity::DriverName, routed::Routed};
-pub use metrics::{ClusterMetrics, NodeMetrics};
+pub use metrics::{CertificateMetrics, ClusterMetrics, NodeMetrics};
 pub use peer::transfer::Transfers;
 use peer::{agent, consent};
 pub use reply::{check, content_source, disk, topology};
@@ -54,14 +56,16 @@ pub struct Local {
     pub node: Arc<Node>,
     pub calls: Calls,
     socket: PathBuf,
+    /// `None` with no network.
+    identity: Option<AgentIdentity>,
     consents: Arc<consent::Consents>,
     /// Whether the caller is the controller.
     is_routed: bool,
 }
 
 impl Local {
-    pub fn new(node: Arc<Node>, calls: Calls, socket: PathBuf) -> Self {
-        Self { node, calls, socket, consents: Arc::default(), is_routed: false }
+    pub fn new(node: Arc<Node>, calls: Calls, socket: PathBuf, identity: Option<AgentIdentity>) -> Self {
+        Self { node, calls, socket, identity, consents: Arc::default(), is_routed: false }
     }
 
     pub fn socket_routes(&self, name: DriverName) -> Routes {

@@ -76,6 +76,7 @@ pub fn ticket(offer: Offer, secret: Vec<u8>) -> berth::Ticket {
         address: String::new(),
         needs: offer.shape.needs.into(),
         differences: None,
+        source: None,
     }
 }
 

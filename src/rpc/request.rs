@@ -1,8 +1,7 @@
 //! Turns protobuf requests into typed ones.
 
-use super::call::MOST_IN_FLIGHT;
+use super::{call::MOST_IN_FLIGHT, peer::transfer::TicketSource};
 use crate::{
-    cluster::Address,
     linux::{BadMountFlags, MountFlags},
     node::{BackupRequest, BadPath, Capability, MountPoint},
     proto::berth,
@@ -58,6 +57,10 @@ pub enum RequestError {
     NoSuch(IdType, String),
     #[error("the ticket is unknown, used or too old; only the controller can have one issued")]
     Ticket,
+    #[error("the ticket is for another node: {0}")]
+    TicketOfAnother(String),
+    #[error("the agent cannot get a certificate: {0}; see the chart's volumes of its pod")]
+    Certificate(String),
     #[error("{MOST_IN_FLIGHT} calls are running already; try again")]
     Overloaded,
     #[error("the record that came with the volume cannot be used: {0}; run the same release on both nodes")]
@@ -129,11 +132,12 @@ pub fn offer(request: &berth::OfferRequest) -> Result<(VolumeId, VolumeName)> {
     Ok((source, request.borrower.parse()?))
 }
 
-pub fn ticket(ticket: &berth::Ticket) -> Result<(Address, Shape, Version)> {
+pub fn ticket(ticket: &berth::Ticket) -> Result<(TicketSource, Shape, Version)> {
     let kind = ticket.kind.parse()?;
     let (size, filesystem_size) = (Bytes(ticket.size_bytes), Bytes(ticket.filesystem_bytes));
     let shape = Shape { kind, size, filesystem_size, needs: ticket.needs.into() };
-    Ok((ticket.address.parse().map_err(|_| RequestError::Missing("address"))?, shape, Version(ticket.version)))
+    let address = ticket.address.parse().map_err(|_| RequestError::Missing("address"))?;
+    Ok((TicketSource { address, node: ticket.source.clone().map(Into::into) }, shape, Version(ticket.version)))
 }
 
 /// That of something in the trash, or of a standby.

@@ -65,9 +65,9 @@ fn request_code(error: &RequestError) -> Code {
         Missing(_) | Negative(_) | Name(_) | Filesystem(_) | MultiNode(_) | MixedKinds | Flags(_) | Path(..)
         | Parameter(_) | TooLarge(_) | Record(_) => Code::InvalidArgument,
         Size(error) => size_code(error),
-        NoStagingPath | NoMetadataOfBackup => Code::FailedPrecondition,
+        NoStagingPath | NoMetadataOfBackup | Certificate(_) => Code::FailedPrecondition,
         NoSuch(..) | NotMounted(_) => Code::NotFound,
-        Ticket => Code::PermissionDenied,
+        Ticket | TicketOfAnother(_) => Code::PermissionDenied,
         Overloaded => Code::Unavailable,
         Token(_) => Code::Aborted,
     }

@@ -6,6 +6,7 @@ mod support;
 mod backups;
 mod conflicts;
 mod dead_nodes;
+mod identities;
 mod kubernetes;
 mod names;
 mod proxy;

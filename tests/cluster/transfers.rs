@@ -228,7 +228,7 @@ fn a_node_reads_only_with_a_ticket_and_only_once() {
     let cluster = Cluster::start(&["64Mi"]);
     let source = cluster.controller.create(&block("source", 1)).unwrap().volume_id;
     let offer = |identity| {
-        let request = own::OfferRequest { source: source.clone(), borrower: "copy".into(), resuming: None };
+        let request = own::OfferRequest { source: source.clone(), borrower: "copy".into(), ..Default::default() };
         call(AgentClient::new(dial(&cluster, Some(identity))).offer(request))
     };
     let read = |identity, secret: &[u8]| {
@@ -279,7 +279,7 @@ fn a_reader_that_has_a_base_gets_only_the_difference() {
     }
     let target = berth.snapshot("target", &source.id).unwrap().snapshot_id;
     let offer = |source: &str| {
-        let request = own::OfferRequest { source: source.into(), borrower: "copy".into(), resuming: None };
+        let request = own::OfferRequest { source: source.into(), borrower: "copy".into(), ..Default::default() };
         call(AgentClient::new(dial(&cluster, Some("tls/controller"))).offer(request)).unwrap()
     };
     let version = offer(&base).version;

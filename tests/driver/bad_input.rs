@@ -113,28 +113,18 @@ fn a_refused_stage_or_publish_leaves_nothing() {
 
 #[test]
 fn secrets_and_mount_flags_reach_no_log_and_no_file() {
-    /// A create request as a real client sends it, with the field that Berth leaves undeclared.
-    #[derive(Clone, PartialEq, prost::Message)]
-    struct WithSecrets {
-        #[prost(string, tag = "1")]
-        name: String,
-        #[prost(message, repeated, tag = "3")]
-        volume_capabilities: Vec<csi::VolumeCapability>,
-        #[prost(btree_map = "string, string", tag = "5")]
-        secrets: std::collections::BTreeMap<String, String>,
-    }
     let mut berth = Server::with_pool("");
     berth.args.push("--log-level=trace".into());
     berth.crash_and_restart();
     let secret = |flag| capability("", Mode::SingleNodeWriter, &[flag]);
-    let request = WithSecrets {
+    let request = csi::CreateVolumeRequest {
         name: "data".into(),
         volume_capabilities: vec![secret("x-hunter2")],
-        secrets: map(&[("key", "hunter2")]),
+        secrets: map(&[("passphrase", "hunter2")]),
+        ..Default::default()
     };
-    let reply: csi::CreateVolumeResponse = berth.call_raw("/csi.v1.Controller/CreateVolume", request).unwrap();
-
-    let at = berth.paths(&reply.volume.unwrap().volume_id, &Spec::new("data", "", MI));
+    let spec = Spec(request);
+    let at = berth.paths(&berth.create(&spec).unwrap().volume_id, &spec);
     for flag in ["password=hunter2", "a=\"hunter2"] {
         let refusal = berth.stage(&Mounted { capability: secret(flag), ..at.clone() }).unwrap_err();
         assert!(!refusal.message().contains("hunter2"));

@@ -27,7 +27,7 @@ rbac_refused_nothing() {
 }
 
 chart() {
-  "${reach[@]}" helm "$@" e2e deploy/chart --namespace berth-e2e --values tests/e2e/values.yaml "${chart_flags[@]}" >/dev/null
+  "${reach[@]}" helm "$@" e2e "${chart_dir:-deploy/chart}" --namespace berth-e2e --values tests/e2e/values.yaml "${chart_flags[@]}" >/dev/null
 }
 
 uninstall() {

@@ -8,3 +8,5 @@ nodeGroups:
         lvm: berth
         assumeClean: true
         disks: [{model: "QEMU NVMe*", minSize: 1Gi}]
+encryption:
+  enabled: true

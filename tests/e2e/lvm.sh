@@ -127,6 +127,31 @@ both_move_to_a_dir_node_and_back() {
   done
 }
 
+an_encrypted_claim_grows_and_leaves_no_plaintext() {
+  local id
+  driver create secret generic berth-passphrase --from-literal passphrase=first >/dev/null
+  class_claim secret berth-encrypted "" 320Mi
+  pod_on_guest() { pod secret secret "$(on_node $guest)"; ready secret; }
+  pod_on_guest
+  inside secret 'yes the-plain-marker | head -c 65536 >/data/marker; sync'
+  id=$(volume_of secret)
+  # shellcheck disable=SC2016 # The node's shell expands it.
+  markers() { in_guest 'for name in $(grep -l "'"$1"'" /sys/block/dm-*/dm/name); do
+    grep -ac the-plain-marker /dev/$(echo $name | cut -d/ -f4) || true; done'; }
+  (($(markers "crypt#$id") > 0)) || fail "the search finds nothing at all"
+  same "the markers in the logical volume" 0 "$(markers "${id//-/--}")"
+  request_size secret 384Mi
+  has_size secret 384Mi
+
+  remove pod/secret
+  until_prints '[]' volume secret .mounts
+  driver patch secret berth-passphrase -p '{"stringData": {"passphrase": "second", "previousPassphrase": "first"}}' >/dev/null
+  pod_on_guest
+  same "the data" the-plain-marker "$(inside secret 'head -n 1 /data/marker')"
+  holds "the agent's log" "changed the passphrase" "$(driver logs -l berth.csi.local/group=node-nvme -c berth --tail=-1)"
+  remove pod/secret pvc/secret
+}
+
 receipts() { query "$1" 'select count(*) from receipts'; }
 has_receipts() { (($(receipts "$1") >= $2)) && echo yes; }
 has_rebooted() { [ "$(boot_id)" != "$1" ] && echo yes; }
@@ -172,6 +197,7 @@ deleting_everything_leaves_an_empty_group() {
 }
 
 scenario the_chart_claims_the_blank_disks
+scenario an_encrypted_claim_grows_and_leaves_no_plaintext
 scenario pgbench_runs_on_a_thick_and_on_a_thin_claim
 scenario a_class_limits_the_io_of_the_running_pod
 scenario both_grow_under_load

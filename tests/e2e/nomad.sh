@@ -68,6 +68,15 @@ stop_user() {
   until_prints "" status .AccessMode
 }
 
+# The shipped job, with each container swapped for a plain process, so that no Docker is needed. run_job FLAG...
+run_job() {
+  nomad job run -output -var image=unused -var 'stores=["far=s3://bucket/berth,endpoint=http://127.0.0.1:9000"]' "$@" - <deploy/nomad/berth.nomad.hcl |
+    jq --arg berth "$berth" --arg dir "$plugin_dir" '.Job.TaskGroups[].Tasks[] |=
+      (.Driver = "raw_exec" | .Config = {command: $berth, args: .Config.args} | .CSIPluginConfig.StagePublishBaseDir = $dir)' |
+    nomad job run -detach -json - >/dev/null
+  until_prints "[1,1]" healthy
+}
+
 the_job_brings_up_an_agent_and_a_controller() {
   local identity
   "$berth" certs "$STATE/tls"
@@ -77,12 +86,7 @@ the_job_brings_up_an_agent_and_a_controller() {
   done
   start_s3 host 127.0.0.1 "$STATE/s3"
   nomad var put nomad/jobs/berth/node/berth "credentials=@$STATE/s3/credentials" "passphrase=@$STATE/s3/passphrase" >/dev/null
-  # The shipped job, with each container swapped for a plain process, so that no Docker is needed.
-  nomad job run -output -var image=unused -var 'stores=["far=s3://bucket/berth,endpoint=http://127.0.0.1:9000"]' - <deploy/nomad/berth.nomad.hcl |
-    jq --arg berth "$berth" --arg dir "$plugin_dir" '.Job.TaskGroups[].Tasks[] |=
-      (.Driver = "raw_exec" | .Config = {command: $berth, args: .Config.args} | .CSIPluginConfig.StagePublishBaseDir = $dir)' |
-    nomad job run -detach -json - >/dev/null
-  until_prints "[1,1]" healthy
+  run_job
 }
 
 a_volume_is_created_and_mounted() {
@@ -167,6 +171,24 @@ a_backup_outlives_its_volume() {
   has_its_data
 }
 
+# What the doctor says of the controller's certificate and of the agent's.
+certificates() {
+  local socket
+  for socket in "$STATE"/host/var/lib/nomad/client/csi/plugins/*/csi.sock; do
+    on host "$berth" doctor --endpoint "${socket#"$STATE"/host}" -o json 2>/dev/null |
+      jq -r 'map(select(.subject == "certificate").level) | select(length == 2) | join(" ")' || true
+  done
+}
+
+the_client_gets_a_certificate_of_its_own() {
+  same "the certificates" "ok warning" "$(certificates)"
+  cp -r "$("$berth" certs "$STATE/tls" --node host)" "$STATE/host/var/lib/berth/tls"
+  run_job -var node_tls_dir=/var/lib/berth/tls
+  until_prints "ok ok" certificates
+  until_prints "[1,1]" healthy
+  has_its_data
+}
+
 a_delete_leaves_nothing() {
   stop_user
   nomad volume delete -type csi data >/dev/null
@@ -190,4 +212,5 @@ scenario incompatible_changes_are_refused
 scenario compatible_repeats_keep_the_volume
 scenario a_thin_snapshot_is_restored
 scenario a_backup_outlives_its_volume
+scenario the_client_gets_a_certificate_of_its_own
 scenario a_delete_leaves_nothing

@@ -141,7 +141,7 @@ disturb() {
 }
 
 kills_and_an_upgrade_disturb_no_writer() {
-  secrets() { driver get secret e2e-controller-tls e2e-node-tls -o 'jsonpath={.items[*].data}'; }
+  secrets() { driver get secret e2e-authority -o 'jsonpath={.data}'; }
   local before
   before=$(secrets)
   start_writer db-0
@@ -154,7 +154,7 @@ kills_and_an_upgrade_disturb_no_writer() {
   rbac_refused_nothing
   chart upgrade --set logLevel=debug
   disturb upgrade 720Mi driver_is_up
-  same "the certificates" "$before" "$(secrets)"
+  same "the authority" "$before" "$(secrets)"
   check_writer db-0
   check_writer db-1
 }

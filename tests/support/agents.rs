@@ -141,8 +141,13 @@ impl Agent {
     pub fn cut_round(&self, id: &str, to: &Self) -> Result<own::FollowRequest, Status> {
         let own::Custody { version, point_unix_nanos, .. } =
             to.standby(id)?.and_then(|it| it.custody).unwrap_or_default();
-        let request =
-            own::RoundRequest { volume: id.into(), generation: self.generation(id)?, version, point_unix_nanos };
+        let request = own::RoundRequest {
+            volume: id.into(),
+            generation: self.generation(id)?,
+            version,
+            point_unix_nanos,
+            reader: None,
+        };
         let handover = Some(self.addressed(call(self.custodian().cut_round(request))?));
         Ok(own::FollowRequest { handover, base: version.filter(|_| point_unix_nanos.is_some()) })
     }

@@ -77,6 +77,16 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations: {summary: '{{ $labels.claim_namespace }}/{{ $labels.claim }} asks for a standby, and has none.'}
+      - alert: BerthCertificateExpiring
+        expr: berth_certificate_expiring == 1
+        for: 15m
+        labels: {severity: critical}
+        annotations: {summary: '{{ $labels.node }} has no certificate, or one that should have been renewed. Run berth doctor.'}
+      - alert: BerthCertificateShared
+        expr: max(berth_certificate_shared) == 1
+        for: 1h
+        labels: {severity: warning}
+        annotations: {summary: 'Nodes still share a certificate, so a stolen one can speak for any other. Run berth doctor.'}
       - alert: BerthVolumeConflict
         expr: max(berth_volume_conflicts) > 0
         for: 5m

@@ -16,6 +16,25 @@ labels:
 {{ get (first .).Values.tls (printf "%sSecret" (last .)) | default (printf "%s-%s-tls" (first .).Release.Name (last .)) }}
 {{- end }}
 
+{{/* Empty once the shared certificate is turned off. The values of an earlier release have no such key. */}}
+{{- define "berth.shared" -}}
+{{ if dig "sharedCertificate" true .Values.tls }}yes{{ end }}
+{{- end }}
+
+{{/* Takes the root, an identity and a mode. With the source `generate`, only an earlier release has left the Secret. */}}
+{{- define "berth.sharedVolume" -}}
+{{- $root := first . }}
+{{- if include "berth.shared" $root -}}
+secret: {secretName: {{ include "berth.secret" (slice . 0 2) | quote }}, defaultMode: {{ last . }}, optional: {{ or (eq $root.Values.tls.source "generate") (eq (index . 1) "sweeper") }}}
+{{- else -}}
+emptyDir: {}
+{{- end }}
+{{- end }}
+
+{{- define "berth.agentAccount" -}}
+{{ .Values.node.serviceAccountName | default (printf "%s-node" .Release.Name) }}
+{{- end }}
+
 {{/* Helm reads numbers as floats, and would print a large one as 1e+06. */}}
 {{- define "berth.text" -}}
 {{ if kindIs "string" . }}{{ . }}{{ else }}{{ toJson . }}{{ end }}

@@ -69,6 +69,9 @@ spec:
           args:
             - controller
             - --peer-service={{ .Release.Namespace }}/{{ .Release.Name }}-node
+            - --authority={{ .Release.Name }}-authority
+            - --agent-account={{ include "berth.agentAccount" . }}
+            - --certificate-lifetime={{ .Values.tls.certificateLifetime | default "24h" }}
             - --lost-after={{ .Values.failover.lostAfter }}
             {{- if .Values.failover.webhook }}
             - --webhook={{ .Release.Name }}-pods
@@ -149,8 +152,8 @@ spec:
         {{- end }}
       volumes:
         - {name: socket, emptyDir: {}}
-        - {name: tls, secret: {secretName: {{ include "berth.secret" $self | quote }}, defaultMode: 288}}
-        - {name: sweeper, secret: {secretName: {{ include "berth.secret" (list . "sweeper") | quote }}, defaultMode: 288, optional: true}}
+        - {name: tls, {{ include "berth.sharedVolume" (list . "controller" 288) }}}
+        - {name: sweeper, {{ include "berth.sharedVolume" (list . "sweeper" 288) }}}
         {{- with include "berth.metadataSecret" . }}
         - {name: metadata, secret: {secretName: {{ quote . }}, defaultMode: 288}}
         {{- end }}

@@ -2,6 +2,9 @@
 {{- $kubelet := clean .Values.node.kubeletDir }}
 {{- $state := clean .Values.node.stateDir }}
 {{- $socketDir := printf "%s/plugins/%s" $kubelet .Values.driverName }}
+{{- /* Otherwise an agent waits for the controllers' ConfigMap: kubelet takes a minute to fill a volume that was empty. */}}
+{{- $hasOldSecret := lookup "v1" "Secret" .Release.Namespace (include "berth.secret" $self) }}
+{{- $canStartAlone := and (include "berth.shared" .) (or (ne .Values.tls.source "generate") $hasOldSecret) | empty | not }}
 {{- $earlier := list }}
 {{- $stores := list }}
 {{- range $store := .Values.stores }}
@@ -77,9 +80,7 @@ spec:
         cluster-autoscaler.kubernetes.io/enable-ds-eviction: "false"
     spec:
       automountServiceAccountToken: false
-      {{- with .Values.node.serviceAccountName }}
-      serviceAccountName: {{ . | quote }}
-      {{- end }}
+      serviceAccountName: {{ include "berth.agentAccount" . | quote }}
       enableServiceLinks: false
       terminationGracePeriodSeconds: 120
       {{- include "berth.scheduling" (list . $node) | nindent 6 }}
@@ -93,6 +94,8 @@ spec:
             - --listen=$(POD_IP):{{ .Values.node.port }}
             - {{ printf "--state-dir=%s" $state | quote }}
             - --config=/etc/berth/config/berth.yaml
+            - --token-file=/etc/berth/token/token
+            - --authority-file=/etc/berth/authority/ca.crt
             - --longest-freeze={{ .Values.node.longestFreeze }}
             {{- if not (dig "linearMapping" true .Values.node) }}
             - --linear-mapping=false
@@ -145,6 +148,8 @@ spec:
             {{- end }}
             - {name: config, mountPath: /etc/berth/config, readOnly: true}
             - {name: tls, mountPath: /etc/berth/tls, readOnly: true}
+            - {name: token, mountPath: /etc/berth/token, readOnly: true}
+            - {name: authority, mountPath: /etc/berth/authority, readOnly: true}
         - name: registrar
           image: {{ .Values.images.registrar | quote }}
           imagePullPolicy: {{ .Values.images.pullPolicy }}
@@ -187,7 +192,13 @@ spec:
         {{- end }}
         {{- end }}
         - {name: config, configMap: {name: {{ $name }}}}
-        - {name: tls, secret: {secretName: {{ include "berth.secret" $self | quote }}, defaultMode: 256}}
+        - {name: tls, {{ include "berth.sharedVolume" (list . "node" 256) }}}
+        - name: token
+          projected:
+            defaultMode: 256
+            sources:
+              - serviceAccountToken: {path: token, audience: {{ .Values.driverName }}/agent, expirationSeconds: 600}
+        - {name: authority, configMap: {name: {{ .Release.Name }}-authority, optional: {{ $canStartAlone }}}}
 {{- end }}
 {{- end }}
 ---

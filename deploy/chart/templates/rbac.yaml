@@ -1,6 +1,14 @@
 {{- $self := list . "controller" }}
 {{- $name := printf "%s-controller" .Release.Name }}
-# The agents have no account at all.
+{{- if not .Values.node.serviceAccountName }}
+# The agents' account has no rights. Its tokens only prove to the controller which node a pod is on.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "berth.metadata" (list . "node") | nindent 2 }}
+automountServiceAccountToken: false
+---
+{{- end }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -16,6 +24,7 @@ rules:
   - {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [patch]}
   - {apiGroups: [""], resources: [events], verbs: [create, patch]}
   - {apiGroups: [""], resources: [nodes, pods], verbs: [get, list, watch]}
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   # Its UID is the cluster's identity.
   - {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
   {{- if .Values.failover.webhook }}
@@ -38,7 +47,6 @@ rules:
   {{- if include "berth.metadataSecret" . }}
   # The metadata sidecar checks who calls it, and whether they may read the snapshot.
   - {apiGroups: [cbt.storage.k8s.io], resources: [snapshotmetadataservices], verbs: [get]}
-  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
   {{- end }}
 ---
@@ -48,6 +56,10 @@ metadata:
   {{- include "berth.metadata" $self | nindent 2 }}
 rules:
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+  # The authority. A right to create cannot be limited to a name.
+  - {apiGroups: [""], resources: [secrets, configmaps], verbs: [create]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ .Release.Name }}-authority], verbs: [get]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ .Release.Name }}-authority], verbs: [get, update]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update]}
   - {apiGroups: [storage.k8s.io], resources: [csistoragecapacities], verbs: [get, list, watch, create, update, delete]}
   # The provisioner looks up its Deployment, to make it the owner of the capacity objects.

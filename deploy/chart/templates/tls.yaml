@@ -1,28 +1,20 @@
 {{- $identities := list "controller" "node" "sweeper" }}
-{{- if eq .Values.tls.source "generate" }}
-{{- /* All Secrets are kept, or all are made anew: the authority's key is never stored. */}}
-{{- $data := dict }}
-{{- range $identities }}
-{{- with (lookup "v1" "Secret" $.Release.Namespace (include "berth.secret" (list $ .))).data }}{{ $_ := set $data (toString (len $data)) . }}{{ end }}
-{{- end }}
-{{- if lt (len $data) (len $identities) }}
-{{- $authority := genCA "Berth CA" 36500 }}
-{{- range $index, $identity := $identities }}
-{{- $host := printf "%s.berth.csi.local" $identity }}
-{{- $issued := genSignedCert $host nil (list $host) 36500 $authority }}
-{{- $_ := set $data (toString $index) (dict "ca.crt" (b64enc $authority.Cert) "tls.crt" (b64enc $issued.Cert) "tls.key" (b64enc $issued.Key)) }}
-{{- end }}
-{{- end }}
-{{- range $index, $identity := $identities }}
+{{- if not (include "berth.shared" .) }}
+{{- else if eq .Values.tls.source "generate" }}
+{{- /* Helm would delete those of an earlier release if they were left out. */}}
+{{- range $identity := $identities }}
+{{- $name := include "berth.secret" (list $ $identity) }}
+{{- with (lookup "v1" "Secret" $.Release.Namespace $name).data }}
 ---
 apiVersion: v1
 kind: Secret
 metadata:
-  name: {{ include "berth.secret" (list $ $identity) | quote }}
+  name: {{ quote $name }}
   namespace: {{ $.Release.Namespace | quote }}
 type: kubernetes.io/tls
 data:
-  {{- toYaml (get $data (toString $index)) | nindent 2 }}
+  {{- toYaml . | nindent 2 }}
+{{- end }}
 {{- end }}
 {{- else if eq .Values.tls.source "certManager" }}
 {{- $issuer := .Values.tls.issuerRef | default (dict "name" (printf "%s-ca" .Release.Name)) }}

@@ -331,7 +331,8 @@ mod tests {
         let (node, address) = (Location::of("a"), "127.0.0.1:1".parse::<Address>().unwrap());
         let id = VolumeId::starting_at(IdType::Volume, None).start().to_owned();
         let channel = tonic::transport::Endpoint::from_static("http://127.0.0.1:1").connect_lazy();
-        let link = Link::new(node.clone(), address.clone(), channel, tokio::sync::watch::channel(0).1);
+        let party = crate::cluster::Party { node: node.clone(), has_own_certificate: false };
+        let link = Link::new(party, address.clone(), channel, tokio::sync::watch::channel(0).1);
         let mut directory = Directory::default();
         directory.connect(link.clone(), update(&node, vec![VolumeReport::blank(id, &node)]));
         directory.disconnect(&node);

@@ -4,8 +4,12 @@ use std::sync::Arc;
 
 use super::{PoolFigures, WireReason};
 use crate::{
-    cluster::reports::{
-        BackupStatus, CopyState, Deleted, Following, Group, PoolReport, Problems, Progress, SnapshotCost, VolumeReport,
+    cluster::{
+        Party,
+        reports::{
+            BackupStatus, CopyState, Deleted, Following, Group, PoolReport, Problems, Progress, SnapshotCost,
+            VolumeReport,
+        },
     },
     proto::{berth, csi::VolumeHealthErrorType},
     volume::{
@@ -257,6 +261,12 @@ impl From<KernelVersion> for berth::KernelVersion {
 impl From<berth::KernelVersion> for KernelVersion {
     fn from(version: berth::KernelVersion) -> Self {
         Self(version.major, version.minor)
+    }
+}
+
+impl From<berth::Party> for Party {
+    fn from(party: berth::Party) -> Self {
+        Self { node: Location::of(&party.node), has_own_certificate: party.has_own_certificate }
     }
 }
 

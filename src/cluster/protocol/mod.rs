@@ -1,5 +1,6 @@
 //! The peer protocol as typed reports and calls. Nothing else below `rpc/` knows protobuf or gRPC's codes.
 
+mod certificates;
 mod conversions;
 mod rounds;
 
@@ -7,6 +8,7 @@ use std::time::Duration;
 
 use tonic::{Code, Response, Status, Streaming, transport::Channel};
 
+pub use self::certificates::{Applicant, Application};
 use self::conversions::{pool_report, volume_report};
 use super::{
     Failure, Link, RouteError,
@@ -141,8 +143,8 @@ fn order(id: VolumeId, owner: &Owner) -> berth::Order {
     berth::Order { volume: id.into(), title: Some(owner.into()), ..Default::default() }
 }
 
-fn offer(source: VolumeId, borrower: &VolumeName, resuming: Option<Version>) -> berth::OfferRequest {
-    berth::OfferRequest { source: source.into(), borrower: borrower.as_str().into(), resuming: resuming.map(|it| it.0) }
+fn offer(source: VolumeId, borrower: &VolumeName) -> berth::OfferRequest {
+    berth::OfferRequest { source: source.into(), borrower: borrower.as_str().into(), ..Default::default() }
 }
 
 impl Link {
@@ -202,13 +204,30 @@ impl Link {
         Ok(self.ask(self.agent().find_name(request)).await?.found)
     }
 
-    pub async fn offer(&self, id: VolumeId, to: &VolumeName, resuming: Option<Version>) -> Result<Ticket, RouteError> {
-        let ticket = self.ask(self.agent().offer(offer(id, to, resuming))).await?;
-        Ok(Ticket(berth::Ticket { address: self.address.to_string(), ..ticket }))
+    /// A node shows its own certificate only to one that trusts its authority, as any with its own does.
+    fn party(&self, other: &Self) -> Option<berth::Party> {
+        let has_own_certificate = self.has_own_certificate && other.has_own_certificate;
+        Some(berth::Party { node: self.node.to_string(), has_own_certificate })
+    }
+
+    fn issued_here(&self, ticket: berth::Ticket, reader: &Self) -> berth::Ticket {
+        berth::Ticket { address: self.address.to_string(), source: self.party(reader), ..ticket }
+    }
+
+    pub async fn offer(
+        &self,
+        id: VolumeId,
+        to: &VolumeName,
+        resuming: Option<Version>,
+        reader: &Self,
+    ) -> Result<Ticket, RouteError> {
+        let request =
+            berth::OfferRequest { resuming: resuming.map(|it| it.0), reader: reader.party(self), ..offer(id, to) };
+        Ok(Ticket(self.issued_here(self.ask(self.agent().offer(request)).await?, reader)))
     }
 
     pub async fn withdraw(&self, id: VolumeId, to: &VolumeName) -> Result<(), RouteError> {
-        self.change(self.agent().withdraw(offer(id, to, None))).await.map(drop)
+        self.change(self.agent().withdraw(offer(id, to))).await.map(drop)
     }
 
     pub async fn import(&self, call: &CreateCall<'_>, ticket: Option<Ticket>) -> Result<Imported, RouteError> {
@@ -228,13 +247,16 @@ impl Link {
         })
     }
 
-    pub async fn release(&self, id: VolumeId, owner: &Owner) -> Result<Handover, RouteError> {
-        self.ask(self.handovers().release(order(id, owner))).await.map(|handover| self.addressed(handover))
+    pub async fn release(&self, id: VolumeId, owner: &Owner, reader: &Self) -> Result<Handover, RouteError> {
+        let order = berth::Order { reader: reader.party(self), ..order(id, owner) };
+        self.ask(self.handovers().release(order)).await.map(|handover| self.addressed(handover, reader))
     }
 
-    fn addressed(&self, mut handover: berth::Handover) -> Handover {
-        handover.ticket.get_or_insert_default().address = self.address.to_string();
-        Handover(handover)
+    fn addressed(&self, handover: berth::Handover, reader: &Self) -> Handover {
+        Handover(berth::Handover {
+            ticket: Some(self.issued_here(handover.ticket.unwrap_or_default(), reader)),
+            ..handover
+        })
     }
 
     pub async fn adopt(&self, handover: Handover) -> Result<(), RouteError> {

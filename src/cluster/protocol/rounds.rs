@@ -9,14 +9,16 @@ impl Link {
         id: VolumeId,
         owner: &Owner,
         standby: Option<&VolumeReport>,
+        reader: &Self,
     ) -> Result<Handover, RouteError> {
         let request = berth::RoundRequest {
             volume: id.into(),
             generation: owner.generation.0,
             version: standby.and_then(|it| it.version).map(|version| version.0),
             point_unix_nanos: standby.and_then(|it| it.point_unix_nanos),
+            reader: reader.party(self),
         };
-        self.ask(self.handovers().cut_round(request)).await.map(|handover| self.addressed(handover))
+        self.ask(self.handovers().cut_round(request)).await.map(|handover| self.addressed(handover, reader))
     }
 
     /// Returns the version that the standby has then.

@@ -54,7 +54,7 @@ impl Ownership {
             seen.copy_on(&from.node).map_or(Ok(()), |copy| directory.expect_fit(to, &copy.pool, copy.needs))?;
             (directory.link(&from.node)?, directory.link(to)?)
         };
-        let handover = source.release(id, from).await?;
+        let handover = source.release(id, from, &target).await?;
         if self.events.is_news(format!("moving {id} {}", from.generation), PROGRESS_PAUSE) {
             let there = seen.copy_on(to).filter(|there| there.generation > from.generation);
             let there = there.or(seen.reports.standbys.iter().find(|standby| standby.holder == *to));

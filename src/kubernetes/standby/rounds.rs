@@ -84,7 +84,7 @@ impl Standbys {
             let step = async {
                 match held.filter(|it| it.is_whole() && it.point_unix_nanos != known) {
                     Some(done_meanwhile) => Ok(done_meanwhile.version),
-                    None => target.follow(source.cut_round(id, &owner, held).await?, base).await.map(Some),
+                    None => target.follow(source.cut_round(id, &owner, held, &target).await?, base).await.map(Some),
                 }
             };
             match step.await {

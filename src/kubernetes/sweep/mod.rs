@@ -27,7 +27,7 @@ use super::{
     ownership::{Owners, highest_claim},
 };
 use crate::{
-    cluster::{Cluster, Credentials, Failure, Identity, VolumeReport},
+    cluster::{Cluster, Failure, VolumeReport},
     linux,
     volume::{Digest, Tombstone, VolumeId},
 };
@@ -173,7 +173,7 @@ impl Sweeper {
     /// False if it was gone already.
     async fn reclaim(&self, orphan: &VolumeReport, fate: Tombstone) -> Result<bool, Failure> {
         let dir = self.options.tls_dir.clone().ok_or("the controller has no --sweeper-tls-dir")?;
-        let credentials = tokio::task::spawn_blocking(move || Credentials::load(&dir, Identity::Sweeper)).await??;
+        let credentials = self.cluster.sweeper_credentials(dir).await?;
         let link = self.cluster.directory().link(&orphan.holder)?;
         let link = link.as_other(&credentials).await?;
         let owner = highest_claim(self.cluster.directory().copies(orphan.id)).filter(|_| !orphan.is_pinned());

@@ -1,20 +1,19 @@
 //! The Admin service of one node, which the `berth` client uses.
 
-use crate::volume::Secrets;
 use tonic::Request;
 
 use crate::rpc::{
     Local, backups,
     call::Reply,
     catalogue::Catalogue,
-    reply,
+    certificate, reply,
     request::{self, RequestError},
 };
 use crate::{
     cluster::RouteError,
     node::{NodeError, examine_stores},
     proto::berth::{self, admin_server::Admin},
-    volume::{IdType, Location},
+    volume::{IdType, Location, Secrets},
 };
 
 #[tonic::async_trait]
@@ -138,7 +137,8 @@ impl Admin for Local {
         let work = async {
             let of_node = self.node.concurrently(move |node| Ok(node.examine(&socket)));
             let (of_node, of_stores) = tokio::join!(of_node, examine_stores(&self.node.backups.stores));
-            let checks = of_node?.into_iter().chain(of_stores);
+            let of_certificate = self.identity.as_ref().map(|it| certificate::examine(&it.credentials));
+            let checks = of_node?.into_iter().chain(of_stores).chain(of_certificate);
             Ok(berth::Examination {
                 checks: checks.map(|check| reply::check(self.node.location.as_str(), check)).collect(),
             })

@@ -2,7 +2,7 @@
 
 use tonic::Request;
 
-use crate::rpc::{Routed, backups, call::Reply, catalogue::Catalogue, reply, request, status::Refusal};
+use crate::rpc::{Routed, backups, call::Reply, catalogue::Catalogue, certificate, reply, request, status::Refusal};
 use crate::{
     cluster::{Link, RouteError},
     kubernetes::{ApiError, Finding, Kubernetes, Prepared, Survey},
@@ -233,6 +233,7 @@ impl Admin for Routed {
                 checks.extend(kubernetes.examine().await.into_iter().map(|check| reply::check("controller", check)));
             }
             checks.push(reply::check("controller", self.examine_conflicts()));
+            checks.push(reply::check("controller", certificate::examine(&self.cluster.credentials)));
             checks.push(reply::check("controller", Check::of_settings(&self.warnings)));
             checks.extend(examine_stores(&self.stores).await.into_iter().map(|it| reply::check("controller", it)));
             for (node, answer) in self

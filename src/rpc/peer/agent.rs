@@ -16,8 +16,8 @@ use crate::rpc::{
     status::Refusal,
 };
 use crate::{
-    cluster::NameHolds,
-    node::{NodeError, Remote, RemoteView},
+    cluster::{Caller, NameHolds},
+    node::{Node, NodeError, Remote, RemoteView},
     proto::berth::{self, agent_server::Agent, hold_name_response::Attempt, transfer_server::Transfer},
     rpc::Transfers,
     volume::{Location, Version, VolumeName},
@@ -41,10 +41,11 @@ impl AgentService {
 
     fn send(
         &self,
+        caller: Option<Caller>,
         request: berth::ReadRequest,
         theirs: Option<Streaming<berth::BlockDigests>>,
     ) -> Result<ReceiverStream<Result<berth::Chunk, Status>>, Refusal> {
-        let offer = self.transfers.redeem(&request.secret).ok_or(RequestError::Ticket)?;
+        let offer = self.transfers.redeem(&request.secret, caller.and_then(|it| it.0).as_ref())?;
         Ok(self.stream(|sender| self.transfers.clone().send(self.local.node.clone(), offer, request, theirs, sender)))
     }
 
@@ -114,7 +115,8 @@ impl Agent for AgentService {
         let work = async {
             let ((source, clone), resuming) = (request::offer(call.get_ref())?, call.get_ref().resuming.map(Version));
             let offer = self.local.node.offer(source, &clone, resuming).await?;
-            Ok(reply::ticket(offer, self.transfers.issue(Issued { offer, is_round: false }).map_err(NodeError::from)?))
+            let issued = Issued { offer, is_round: false, reader: call.get_ref().reader.clone().map(Into::into) };
+            Ok(reply::ticket(offer, self.transfers.issue(issued).map_err(NodeError::from)?))
         };
         self.local.calls.change("Agent.Offer", &call.get_ref().source, work).await
     }
@@ -147,6 +149,25 @@ impl Agent for AgentService {
         };
         self.local.calls.change("Agent.Import", &asked.name, work).await
     }
+
+    async fn get_signing_request(&self, call: Request<berth::SigningQuery>) -> Reply<berth::SigningRequest> {
+        let (identity, authority) = (self.local.identity.clone(), call.into_inner().authority);
+        let work = async {
+            let ask = move |node: &Arc<Node>| Ok(identity.map(|it| it.signing_request(&node.location, &authority)));
+            let request = self.local.node.concurrently(ask).await?.transpose();
+            Ok(request.map_err(|why| RequestError::Certificate(why.to_string()))?.unwrap_or_default())
+        };
+        self.local.calls.read("Agent.GetSigningRequest", "", work).await
+    }
+
+    async fn install_certificate(&self, call: Request<berth::Certificate>) -> Reply<berth::Done> {
+        let work = async {
+            let (identity, node) = (self.local.identity.as_ref(), &self.local.node.location);
+            let installed = identity.map(|it| it.credentials.install(call.into_inner().der, Some(node))).transpose();
+            Ok(installed.map(|_| berth::Done {}).map_err(|why| RequestError::Certificate(why.to_string()))?)
+        };
+        self.local.calls.change("Agent.InstallCertificate", "", work).await
+    }
 }
 
 #[tonic::async_trait]
@@ -155,14 +176,15 @@ impl Transfer for AgentService {
     type ReadDifferencesStream = Self::ReadStream;
 
     async fn read(&self, call: Request<berth::ReadRequest>) -> Reply<Self::ReadStream> {
-        self.local.calls.change("Transfer.Read", "", async { self.send(call.into_inner(), None) }).await
+        let caller = call.extensions().get().cloned();
+        self.local.calls.change("Transfer.Read", "", async { self.send(caller, call.into_inner(), None) }).await
     }
 
     async fn read_differences(&self, call: Request<Streaming<berth::BlockDigests>>) -> Reply<Self::ReadStream> {
         let work = async {
-            let mut theirs = call.into_inner();
+            let (caller, mut theirs) = (call.extensions().get().cloned(), call.into_inner());
             let request = theirs.message().await.ok().flatten().and_then(|first| first.request);
-            self.send(request.ok_or(RequestError::Missing("request"))?, Some(theirs))
+            self.send(caller, request.ok_or(RequestError::Missing("request"))?, Some(theirs))
         };
         self.local.calls.change("Transfer.ReadDifferences", "", work).await
     }

@@ -98,10 +98,10 @@ impl Custodian for AgentService {
     }
 
     async fn release(&self, call: Request<berth::Order>) -> Reply<berth::Handover> {
-        let agent = self.clone();
+        let (agent, reader) = (self.clone(), call.get_ref().reader.clone().map(Into::into));
         let step = move |lock: &NameLock, id, owner: Owner| {
             let (offer, record) = lock.ready(id)?.release(owner.generation)?;
-            agent.handover(Issued { offer, is_round: false }, &record, unix_nanos())
+            agent.handover(Issued { offer, is_round: false, reader }, &record, unix_nanos())
         };
         self.obey("Custodian.Release", call.into_inner(), step).await
     }
@@ -113,12 +113,12 @@ impl Custodian for AgentService {
     }
 
     async fn cut_round(&self, call: Request<berth::RoundRequest>) -> Reply<berth::Handover> {
-        let berth::RoundRequest { volume, generation, version, point_unix_nanos } = call.into_inner();
+        let berth::RoundRequest { volume, generation, version, point_unix_nanos, reader } = call.into_inner();
         let work = async {
             let held = Held { version: version.map(Version), point_unix_nanos };
             let (offer, record, time) =
                 self.local.node.cut_round(request::id(&volume)?, Generation(generation), held).await?;
-            Ok(self.handover(Issued { offer, is_round: true }, &record, time)?)
+            Ok(self.handover(Issued { offer, is_round: true, reader: reader.map(Into::into) }, &record, time)?)
         };
         self.local.calls.change("Custodian.CutRound", &volume, work).await
     }

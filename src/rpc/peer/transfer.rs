@@ -1,7 +1,7 @@
 //! Data on its way from one node to another: tickets, checksums, and the stream as a view and as a target.
 //!
 //! The controller gets a ticket from the source's node and hands it to the target's, which then
-//! reads by itself. Nodes share one certificate, so the ticket alone says what may be read.
+//! reads by itself. The ticket says what may be read, and by which node.
 
 use std::{
     collections::HashMap,
@@ -26,11 +26,12 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::digests;
 use crate::{
-    cluster::{self, Address, Credentials},
+    cluster::{self, Address, Credentials, Party},
     linux::{self, SysError},
     node::{Bandwidth, Differences, Job, Node, NodeError, Offer, Piece, RemoteView, Since, Sink, Start, Target, View},
     proto::berth::{self, transfer_client::TransferClient},
-    volume::{Shape, Version},
+    rpc::request::RequestError,
+    volume::{Location, Shape, Version},
 };
 
 /// In each direction. More wait their turn, which bounds the memory.
@@ -53,10 +54,18 @@ pub struct Transfers {
 }
 
 /// What a ticket lets its holder read.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Issued {
     pub offer: Offer,
     pub is_round: bool,
+    /// An older controller names none.
+    pub reader: Option<Party>,
+}
+
+/// Where a ticket is redeemed.
+pub struct TicketSource {
+    pub address: Address,
+    pub node: Option<Party>,
 }
 
 /// All transfers in one direction.
@@ -125,17 +134,20 @@ impl Transfers {
         Ok(secret.into())
     }
 
-    /// A ticket is good once.
-    pub fn redeem(&self, secret: &[u8]) -> Option<Issued> {
-        let (offer, issued) = self.tickets.lock().remove(Sha256::digest(secret).as_slice())?;
-        (issued.elapsed() < TICKET_LIFE).then_some(offer)
+    /// A ticket is good once, and another node's try does not use it up.
+    pub fn redeem(&self, secret: &[u8], caller: Option<&Location>) -> Result<Issued, RequestError> {
+        let (key, mut tickets): ([u8; 32], _) = (Sha256::digest(secret).into(), self.tickets.lock());
+        let (issued, _) = tickets.get(&key).filter(|(_, at)| at.elapsed() < TICKET_LIFE).ok_or(RequestError::Ticket)?;
+        let checked = issued.reader.as_ref().map_or(Ok(()), |reader| reader.check(caller));
+        checked.inspect_err(|why| tracing::warn!("refused a ticket: {why}")).map_err(RequestError::TicketOfAnother)?;
+        tickets.remove(&key).map(|(issued, _)| issued).ok_or(RequestError::Ticket)
     }
 
     /// Sends only what differs from `theirs`, or from `base` if this node has that version.
     pub async fn send(
         self: Arc<Self>,
         node: Arc<Node>,
-        Issued { offer, is_round }: Issued,
+        Issued { offer, is_round, .. }: Issued,
         request: berth::ReadRequest,
         theirs: Option<Streaming<berth::BlockDigests>>,
         chunks: mpsc::Sender<Result<berth::Chunk, Status>>,
@@ -172,7 +184,7 @@ impl Transfers {
 
     pub fn differences(
         self: &Arc<Self>,
-        source: Address,
+        source: TicketSource,
         secret: Vec<u8>,
         offered: berth::ticket::Differences,
     ) -> Differences {
@@ -184,7 +196,7 @@ impl Transfers {
         }
     }
 
-    pub fn view(self: &Arc<Self>, source: Address, secret: Vec<u8>, shape: Shape, version: Version) -> RemoteView {
+    pub fn view(self: &Arc<Self>, source: TicketSource, secret: Vec<u8>, shape: Shape, version: Version) -> RemoteView {
         let view = Box::new(Incoming { transfers: self.clone(), source, secret, start: Start::Zeros, is_round: false });
         RemoteView {
             shape,
@@ -242,7 +254,7 @@ impl Target for Outgoing<'_> {
 
 struct Incoming {
     transfers: Arc<Transfers>,
-    source: Address,
+    source: TicketSource,
     secret: Vec<u8>,
     start: Start,
     is_round: bool,
@@ -271,8 +283,9 @@ impl Incoming {
     ) -> Result<Streaming<berth::Chunk>, cluster::Failure> {
         let request =
             berth::ReadRequest { secret: self.secret.clone(), start: range.start, end: range.end, base: self.base() };
-        let channel =
-            timeout(CONNECT_TIMEOUT, cluster::connect_for_bulk(&self.source, &self.transfers.credentials)).await??;
+        let TicketSource { address, node } = &self.source;
+        let connecting = cluster::connect_for_bulk(address, node.as_ref(), &self.transfers.credentials);
+        let channel = timeout(CONNECT_TIMEOUT, connecting).await??;
         let mut client = TransferClient::new(channel);
         Ok(match ours {
             Some(ours) => client.read_differences(digests::after(request, ours)).await?.into_inner(),
@@ -281,7 +294,7 @@ impl Incoming {
     }
 
     fn receive(&self, range: Range<u64>, ours: Option<digests::Ours>, sink: Sink) -> Result<(), NodeError> {
-        let (source, lane) = (&self.source, &self.transfers.receiving);
+        let (source, lane) = (&self.source.address, &self.transfers.receiving);
         let lost =
             |error: &(dyn std::error::Error + 'static)| broken(format!("{source}: {}", cluster::root_cause(error)));
         let (mut chain, mut position) = (Chain::default(), range.start);

@@ -1,6 +1,7 @@
 //! A controller with a real API server. There is no kubelet or scheduler, so the tests play their parts.
 
 mod admission;
+mod authority;
 mod backups;
 mod conflicts;
 mod drains;
