@@ -66,6 +66,10 @@ pub fn adjust(device: &Device, volume: &Volume) -> Result<(), SysError> {
     }
     let crypt = find(volume.id, device.stored(), false)?;
     if crypt.size()? < volume.capacity() {
+        // `cryptsetup` looks for the device below in /dev/mapper, where Berth's own are not put as a rule.
+        if let Some(linear) = device.stored().mapper_name.as_ref().filter(|_| device.stored().below.is_some()) {
+            mapper::dmsetup("mknodes", linear, &[])?;
+        }
         luks::resize(&name(volume.id))?;
     }
     if device.read_only { mapper::resize_read_only(&read_only_label(volume.id), &crypt) } else { Ok(()) }

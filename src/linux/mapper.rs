@@ -1,6 +1,7 @@
 //! Device-mapper devices: finding a volume's, and laying a read-only device over one.
 
 use std::{
+    path::Path,
     process::Command,
     time::{Duration, Instant},
 };
@@ -141,7 +142,13 @@ pub fn stays_open(device: &Device, own_opens: impl Fn() -> usize) -> Result<bool
 
 /// Fails while the device is open.
 pub fn remove(device: &Device) -> Result<(), SysError> {
-    dmsetup("remove", device.mapper_name.as_deref().unwrap_or_default(), &["--retry"]).map(drop)
+    let name = device.mapper_name.as_deref().unwrap_or_default();
+    dmsetup("remove", name, &["--retry"])?;
+    // No udev would remove the node that `cryptsetup` has needed, and its number is soon another device's.
+    if name.starts_with(OWN_PREFIX) {
+        let _ = std::fs::remove_file(Path::new("/dev/mapper").join(name));
+    }
+    Ok(())
 }
 
 pub fn is_suspended(name: &str) -> bool {

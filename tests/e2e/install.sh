@@ -99,7 +99,8 @@ start_lab() {
   done
   for role in berth "${!sidecars[@]}"; do
     load "${role,,}"
-    chart_flags+=(--set "images.$role=localhost/${role,,}:dev")
+    # An earlier release's chart refuses the images that it does not know.
+    if grep -q "^  $role:" "${chart_dir:-deploy/chart}/values.yaml"; then chart_flags+=(--set "images.$role=localhost/${role,,}:dev"); fi
   done
 }
 

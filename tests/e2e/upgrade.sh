@@ -40,7 +40,7 @@ the_upgrade_keeps_the_secrets_and_disturbs_no_writer() {
 one_value_turns_the_shared_certificate_off() {
   chart_flags+=(--set tls.sharedCertificate=false)
   chart upgrade
-  disturb off 680Mi driver_is_up
+  disturb unshared 680Mi driver_is_up
   same "the shared Secrets" "" "$(shared_secrets)"
   until_prints "ok ok ok" certificates
   copy_between_nodes own

@@ -95,6 +95,7 @@ fn lives_and_grows(berth: &Server, kind: &str, provisioning: &str) {
         assert_holds(berth.json(&["volume", "check", kind, "--passphrase-file", "key"]), &["clean"]);
     }
     assert_eq!(berth.sandbox.devices(), Vec::<PathBuf>::new());
+    assert!(!run("ls", &["/dev/mapper"]).contains(&at.id));
     berth.delete(&at.id).unwrap();
 }
 
