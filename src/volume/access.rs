@@ -68,6 +68,11 @@ impl AccessType {
             Self::Mount(Filesystem::Btrfs) => 128,
         })
     }
+
+    /// The kernel resizes no btrfs to less.
+    pub fn minimum_grown_size(self) -> Bytes {
+        Bytes::mebi(if self == Self::Mount(Filesystem::Btrfs) { 256 } else { 0 })
+    }
 }
 
 impl FromStr for AccessType {

@@ -112,7 +112,8 @@ impl SizeRange {
     pub fn size_for_copy(&self, kind: AccessType, source: Bytes, step: Bytes) -> Result<Bytes, SizeError> {
         match self.limit {
             Some(limit) if source > limit => Err(SizeError::BelowSource { source_size: source, limit }),
-            limit => Self { required: Some(self.required().max(source)), limit }.size_for_new(kind, step),
+            _ if self.required() > source => self.size_after_growth(kind, source, step),
+            limit => Self { required: Some(source), limit }.size_for_new(kind, step),
         }
     }
 
@@ -138,7 +139,9 @@ impl SizeRange {
         match self.limit {
             Some(limit) if size > limit => Err(SizeError::Shrink { size, limit }),
             _ if self.required() <= size => Ok(size),
-            _ => self.size_for_new(kind, step),
+            limit => {
+                Self { required: Some(self.required().max(kind.minimum_grown_size())), limit }.size_for_new(kind, step)
+            }
         }
     }
 }

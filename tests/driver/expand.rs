@@ -40,6 +40,16 @@ fn mounted_volumes_grow_even_after_a_restart() {
 }
 
 #[test]
+fn a_small_btrfs_grows_to_a_size_that_the_kernel_takes() {
+    let berth = Server::with_pool("");
+    let at = berth.provide(&Spec::new("data", "btrfs", 128 * MI));
+    let copy = berth.provide(&Spec::new("copy", "btrfs", 160 * MI).from(&at.id));
+    let size = berth.expand(&at.id, 192 * MI).unwrap();
+    assert_eq!(berth.node_expand(&at).unwrap(), size);
+    assert!([&at, &copy].iter().all(|it| usable(&berth, it) > 200 * MI));
+}
+
+#[test]
 fn a_mounted_ext4_grows_where_the_kernel_allows_it() {
     let berth = Server::with_pool("");
     let at = berth.provide(&Spec::new("data", "ext4", 64 * MI));
