@@ -115,6 +115,8 @@ lint:
 	    --set snapshots.enabled=true,snapshots.groups=true,snapshots.metadata.enabled=true --set failover.requireAcknowledgement=true,encryption.enabled=true \
 	    --set-json 'stores=[{"name": "a", "url": "s3://b/c", "secret": "d"}, {"name": "e", "dir": "/f", "encrypted": false}]' \
 	    --set metrics.monitor=true,metrics.alerts=true,metrics.dashboard=true deploy/chart || exit; done
+	render() { helm template --kube-version 1.34.0 --set snapshots.enabled=true,snapshots.metadata.enabled=true deploy/chart; }; \
+	  first=$$(render) && test "$$first" = "$$(render)"
 	scripts/render-manifests.sh | diff deploy/kubernetes/berth.yaml -
 
 manifests:

@@ -33,7 +33,7 @@ fn data_path() {
     [&ours.target, &theirs]
         .into_iter()
         .for_each(|it| drop(cgroup.fio(&cgroup.path, it, &["--rw=write", "--bs=1M", "--end_fsync=1"])));
-    compare_io(&cgroup, &ours.target, "defaults", &theirs, &[]);
+    compare_io(&cgroup, &ours.target, " usual", &theirs, &[]);
 }
 
 /// In KiB, with its children's.

@@ -103,6 +103,8 @@ sweeper:
   limit: 20
   # report or trash. An orphan that never held data is erased.
   orphansWithData: report
+  # Reclaims no orphan at all.
+  reportOnly: false
 
 metrics:
   port: 9811
@@ -185,7 +187,7 @@ snapshots:
   metadata:
     enabled: false
     # A TLS Secret for the host RELEASE-snapshot-metadata.NAMESPACE.svc, and its authority in PEM.
-    # Empty makes both at install, and keeps them across upgrades.
+    # Empty has the controllers' authority sign one, or keeps the Secret that an earlier release made.
     tlsSecret: ""
     caCert: ""
 

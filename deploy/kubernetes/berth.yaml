@@ -349,7 +349,7 @@ spec:
             defaultMode: 256
             sources:
               - serviceAccountToken: {path: token, audience: berth.csi.local/agent, expirationSeconds: 600}
-        - {name: authority, configMap: {name: berth-authority, optional: false}}
+        - {name: authority, configMap: {name: berth-authority, optional: true}}
 ---
 apiVersion: apps/v1
 kind: Deployment

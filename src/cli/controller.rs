@@ -12,7 +12,9 @@ use super::{
 };
 use crate::{
     cluster::{Address, Cluster, Credentials, Identity, Registrar, Sources},
-    kubernetes::{self, AuthorityOptions, Keeper, Kubernetes, Options, ServiceName, SweepOptions, Webhook},
+    kubernetes::{
+        self, AuthorityOptions, Keeper, Kubernetes, MetadataService, Options, ServiceName, SweepOptions, Webhook,
+    },
     rpc::{Calls, CertificateMetrics, ClusterMetrics, Routed},
     volume::{parse_duration, warnings},
 };
@@ -64,6 +66,12 @@ struct KubernetesArgs {
     /// How long those certificates are valid. They are renewed after a third of it
     #[arg(long, default_value = "24h", value_name = "DURATION", value_parser = super::certs::lifetime)]
     certificate_lifetime: Duration,
+    /// Keep the SnapshotMetadataService object for a sidecar at this address
+    #[arg(long, value_name = "HOST:PORT", requires_all = ["authority", "metadata_tls_dir"])]
+    metadata_service: Option<Address>,
+    /// Where that sidecar gets its tls.crt and tls.key
+    #[arg(long, value_name = "DIR", requires = "metadata_service")]
+    metadata_tls_dir: Option<PathBuf>,
     /// How long a node must be out of reach, and its Node deleted or out of service, to count as lost
     #[arg(long, default_value = "5m", value_name = "DURATION", value_parser = parse_duration)]
     lost_after: Duration,
@@ -109,7 +117,14 @@ impl ControllerArgs {
         credentials: &Arc<Credentials>,
     ) -> Option<Arc<dyn Registrar>> {
         let ((client, namespace), args) = (api?, &self.kubernetes);
+        let metadata = |(address, dir)| MetadataService {
+            driver_name: self.server.driver_name.0.clone(),
+            address,
+            dir,
+            signed_by: Default::default(),
+        };
         let options = AuthorityOptions {
+            metadata: args.metadata_service.clone().zip(args.metadata_tls_dir.clone()).map(metadata),
             name: args.authority.clone()?,
             namespace,
             account: args.agent_account.clone()?,

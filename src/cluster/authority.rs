@@ -44,6 +44,13 @@ impl Authority {
         self.issuer.key().serialize_pem()
     }
 
+    /// A new key and a certificate for it, in PEM, for a server that has none of Berth's identities.
+    pub fn issue_for_host(&self, host: &str) -> Result<[String; 2], rcgen::Error> {
+        let (mut params, key) = (CertificateParams::new([host.into()])?, KeyPair::generate()?);
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        Ok([key.serialize_pem(), params.signed_by(&key, &self.issuer)?.pem()])
+    }
+
     /// With no `lifetime` it does not expire.
     pub fn sign(
         &self,

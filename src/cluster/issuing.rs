@@ -65,13 +65,21 @@ impl Cluster {
         mut shown: Particulars,
     ) -> Result<Infallible, Failure> {
         let usual = self.registrar.as_ref().map_or(LONGEST_PAUSE, |it| (it.lifetime() / CHECKS).min(LONGEST_PAUSE));
-        // The authority may not have been known when it was first asked.
+        // The first try, before it was connected, may have failed.
         let mut pause = usual.min(RETRY_PAUSE);
+        let authority = || Some(self.registrar.as_ref()?.authority()?.name.clone());
+        let mut known = authority();
         loop {
-            sleep(if node.has_own_certificate { pause.min(shown.time_left()) } else { pause }).await;
+            let replaced = async {
+                while authority() == known {
+                    sleep(RETRY_PAUSE).await;
+                }
+            };
+            let _ =
+                timeout(if node.has_own_certificate { pause.min(shown.time_left()) } else { pause }, replaced).await;
+            known = authority();
             let issued = self.issue_to(address).await;
-            let is_settled = issued.is_ok() && self.registrar.as_ref().is_none_or(|it| it.authority().is_some());
-            pause = if is_settled { usual } else { usual.min(RETRY_PAUSE) };
+            pause = if issued.is_ok() { usual } else { usual.min(RETRY_PAUSE) };
             issued.unwrap_or_else(
                 |why| tracing::warn!(%address, why = link::root_cause(why.as_ref()), "a certificate is not renewed"),
             );

@@ -90,14 +90,16 @@ impl Cluster {
     }
 
     async fn keep_connected(self: Arc<Self>, address: Address) {
-        let mut pause = SHORTEST_PAUSE;
+        let (mut pause, mut last_unissued) = (SHORTEST_PAUSE, None);
         loop {
             let start = Instant::now();
-            let issued = self.issue_to(&address).await;
+            let unissued = self.issue_to(&address).await.err().map(|why| link::root_cause(why.as_ref()));
+            if let Some(why) = unissued.as_ref().filter(|_| unissued != last_unissued) {
+                tracing::warn!(%address, %why, "no certificate is issued");
+            }
+            last_unissued = unissued;
             let Err(failure) = self.follow(&address).await;
-            // That is the cause, unless the node has been connected since.
-            let unissued = issued.err().filter(|_| start.elapsed() < CONNECT_TIMEOUT);
-            let why = link::root_cause(unissued.unwrap_or(failure).as_ref());
+            let why = link::root_cause(failure.as_ref());
             if self.update_peer(&address, |peer| peer.last_failure.replace(why.clone())).flatten().as_ref()
                 != Some(&why)
             {

@@ -10,7 +10,7 @@ use k8s_openapi::api::{
 use kube::{Api, Client, api::ObjectMeta};
 use parking_lot::Mutex;
 
-use super::api;
+use super::{MetadataService, api};
 use crate::{
     cluster::{Authority, Credentials, Failure, Registrar},
     volume::Location,
@@ -18,7 +18,7 @@ use crate::{
 
 const CERTIFICATE: &str = "ca.crt";
 const KEY: &str = "ca.key";
-const CHECK_PAUSE: Duration = Duration::from_secs(30);
+const CHECK_PAUSE: Duration = Duration::from_secs(15);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const FIRST_WAIT: Duration = Duration::from_secs(2);
 
@@ -31,6 +31,7 @@ pub struct AuthorityOptions {
     /// That of their tokens, which nothing else accepts.
     pub audience: String,
     pub lifetime: Duration,
+    pub metadata: Option<MetadataService>,
 }
 
 pub struct Keeper {
@@ -67,7 +68,10 @@ impl Keeper {
             self.credentials.renew_from(&authority, self.options.lifetime)?;
             *self.authority.lock() = Some(authority);
         }
-        self.publish(&read?.certificate).await
+        let authority = read?;
+        self.publish(&authority.certificate).await?;
+        let Some(service) = &self.options.metadata else { return Ok(()) };
+        service.keep(&self.client, &authority).await
     }
 
     /// Of two controllers that create it at once, one is refused, and reads the other's next time.

@@ -10,19 +10,43 @@ use super::{
     durable,
     filesystem::kernel_version,
 };
-use crate::volume::{Encryption, KernelVersion, Passphrase};
+use crate::volume::{Encryption, KernelVersion, Passphrase, PoolName};
 
 const DEADLINE: Duration = Duration::from_secs(120);
 const WRONG_PASSPHRASE: i32 = 2;
 const HAS_WORKQUEUE_FLAGS: KernelVersion = KernelVersion(5, 9);
 /// Fixed, since `cryptsetup` would size them by the machine's memory and not by the container's.
 const KEY_DERIVATION: &str = "--pbkdf argon2id --pbkdf-memory 32768 --pbkdf-parallel 1 --pbkdf-force-iterations 4";
-/// Each takes that memory.
+/// Each takes that memory. A pool that hangs leaves one to the others.
 const MOST_AT_ONCE: usize = 3;
+const MOST_IN_ONE_POOL: usize = 2;
 const MOST_KEY_SLOTS: usize = 32;
 
-static RUNNING: Mutex<usize> = Mutex::new(0);
-static ENDED: Condvar = Condvar::new();
+static TURNS: Mutex<Vec<PoolName>> = Mutex::new(Vec::new());
+static TURN_ENDED: Condvar = Condvar::new();
+
+/// Held while keys are derived.
+pub struct Turn(PoolName);
+
+impl Turn {
+    pub fn take(pool: &PoolName) -> Self {
+        let mut turns = TURNS.lock();
+        TURN_ENDED.wait_while(&mut turns, |turns| {
+            turns.len() >= MOST_AT_ONCE || turns.iter().filter(|its| *its == pool).count() >= MOST_IN_ONE_POOL
+        });
+        turns.push(pool.clone());
+        Self(pool.clone())
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let mut turns = TURNS.lock();
+        let own = turns.iter().position(|pool| *pool == self.0);
+        own.into_iter().for_each(|index| _ = turns.swap_remove(index));
+        TURN_ENDED.notify_all();
+    }
+}
 
 fn cryptsetup(words: &str, operands: &[&OsStr], input: &[u8]) -> Result<(), CommandError> {
     let mut command = Command::new("cryptsetup");
@@ -37,15 +61,8 @@ fn cryptsetup(words: &str, operands: &[&OsStr], input: &[u8]) -> Result<(), Comm
 
 /// For a command that derives a key. False if no key slot takes the first passphrase.
 fn with_passphrases(words: &str, operands: &[&OsStr], passphrases: &[&Passphrase]) -> Result<bool, CommandError> {
-    let mut running = RUNNING.lock();
-    ENDED.wait_while(&mut running, |running| *running >= MOST_AT_ONCE);
-    *running += 1;
-    drop(running);
     let input = passphrases.iter().map(|it| it.expose()).collect::<Vec<_>>().concat();
-    let outcome = cryptsetup(&format!("{words} --key-file -"), operands, &input);
-    *RUNNING.lock() -= 1;
-    ENDED.notify_one();
-    match outcome {
+    match cryptsetup(&format!("{words} --key-file -"), operands, &input) {
         Err(CommandError::Failed { code: WRONG_PASSPHRASE, .. }) => Ok(false),
         other => other.map(|()| true),
     }

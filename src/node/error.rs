@@ -81,6 +81,8 @@ pub enum NodeError {
     GrowsWhenStaged(Filesystem, &'static str),
     #[error("the {0} filesystem could not grow when it was last staged: {1}; mend that, and stage it again")]
     CannotGrow(Filesystem, String),
+    #[error("an encrypted ext4 grows only while it is mounted, which takes CAP_SYS_RESOURCE; give Berth that")]
+    GrowsOnlyMounted,
     #[error("{why}, and it cannot be mounted afresh: {obstacle}")]
     Stopped { why: String, obstacle: String },
     #[error("the pool \"{0}\" is available, so there is nothing to forget")]

@@ -109,6 +109,7 @@ fn node_code(error: &NodeError) -> Code {
         | SingleTarget(_)
         | GrowsWhenStaged(..)
         | CannotGrow(..)
+        | GrowsOnlyMounted
         | Stopped { .. }
         | PoolIsAvailable(_) => Code::FailedPrecondition,
         NodeNotAllowed(_) | NoRoom { .. } | Unfit { .. } | TakesNoVolumes { .. } => Code::ResourceExhausted,

@@ -58,9 +58,10 @@ impl CreateRequest {
     /// The stored size of a new volume, or of a copy of `source`.
     pub fn size(&self, source: Option<(AccessType, Bytes)>, step: Bytes) -> Result<Bytes, SizeError> {
         let (kind, offset) = (source.map_or(self.kind, |(kind, _)| kind), self.parameters.encryption.data_offset());
+        let finer = self.parameters.encryption.capacity_step(step);
         let capacity = match source {
-            Some((_, size)) => self.range.size_for_copy(kind, size.minus(offset), step),
-            None => self.range.size_for_new(kind, step),
+            Some((_, size)) => self.range.size_for_copy(kind, size.minus(offset), finer),
+            None => self.range.size_for_new(kind, finer),
         };
         self.range.with_header(kind, capacity?, offset, step)
     }

@@ -39,6 +39,11 @@ impl Encryption {
         Bytes::mebi(if self.is_none() { 0 } else { 16 })
     }
 
+    /// What capacities are multiples of, where stored sizes are multiples of `step`.
+    pub fn capacity_step(self, step: Bytes) -> Bytes {
+        if self.is_none() { step } else { step.min(self.data_offset()) }
+    }
+
     /// That of a class or a volume's context. A value that is unknown is left for CreateVolume to refuse.
     pub fn among(parameters: &Map) -> Self {
         parameters.get(ENCRYPTION_KEY).and_then(|value| value.parse().ok()).unwrap_or_default()

@@ -118,3 +118,10 @@ livenessProbe:
 {{- .Values.snapshots.metadata.tlsSecret | default (printf "%s-snapshot-metadata-tls" .Release.Name) }}
 {{- end }}
 {{- end }}
+
+{{/* Empty unless the controllers give the metadata sidecar its certificate. An earlier release's Secret goes on serving. */}}
+{{- define "berth.metadataIsIssued" -}}
+{{- with include "berth.metadataSecret" . }}
+{{- if not (or $.Values.snapshots.metadata.tlsSecret (lookup "v1" "Secret" $.Release.Namespace .)) }}yes{{ end }}
+{{- end }}
+{{- end }}

@@ -72,6 +72,10 @@ spec:
             - --authority={{ .Release.Name }}-authority
             - --agent-account={{ include "berth.agentAccount" . }}
             - --certificate-lifetime={{ .Values.tls.certificateLifetime | default "24h" }}
+            {{- if include "berth.metadataIsIssued" . }}
+            - --metadata-service={{ .Release.Name }}-snapshot-metadata.{{ .Release.Namespace }}.svc:6443
+            - --metadata-tls-dir=/etc/metadata
+            {{- end }}
             - --lost-after={{ .Values.failover.lostAfter }}
             {{- if .Values.failover.webhook }}
             - --webhook={{ .Release.Name }}-pods
@@ -81,7 +85,9 @@ spec:
             {{- if .Values.failover.drainGuard }}
             - --guard-template={{ .Release.Name }}-guard
             {{- end }}
+            {{- if not .Values.sweeper.reportOnly }}
             - --sweeper-tls-dir=/etc/berth/sweeper
+            {{- end }}
             - --sweep-interval={{ .Values.sweeper.interval }}
             - --sweep-grace={{ .Values.sweeper.grace }}
             - --sweep-limit={{ .Values.sweeper.limit }}
@@ -101,6 +107,9 @@ spec:
             - {name: socket, mountPath: /csi}
             - {name: tls, mountPath: /etc/berth/tls, readOnly: true}
             - {name: sweeper, mountPath: /etc/berth/sweeper, readOnly: true}
+            {{- if include "berth.metadataIsIssued" . }}
+            - {name: metadata, mountPath: /etc/metadata}
+            {{- end }}
         - name: provisioner
           image: {{ .Values.images.provisioner | quote }}
           {{- include "berth.sidecar" (list . 9808 (list
@@ -154,8 +163,10 @@ spec:
         - {name: socket, emptyDir: {}}
         - {name: tls, {{ include "berth.sharedVolume" (list . "controller" 288) }}}
         - {name: sweeper, {{ include "berth.sharedVolume" (list . "sweeper" 288) }}}
-        {{- with include "berth.metadataSecret" . }}
-        - {name: metadata, secret: {secretName: {{ quote . }}, defaultMode: 288}}
+        {{- if include "berth.metadataIsIssued" . }}
+        - {name: metadata, emptyDir: {medium: Memory}}
+        {{- else if include "berth.metadataSecret" . }}
+        - {name: metadata, secret: {secretName: {{ include "berth.metadataSecret" . | quote }}, defaultMode: 288}}
         {{- end }}
 {{- if gt (int .Values.controller.replicas) 1 }}
 ---

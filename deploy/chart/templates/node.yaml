@@ -3,8 +3,7 @@
 {{- $state := clean .Values.node.stateDir }}
 {{- $socketDir := printf "%s/plugins/%s" $kubelet .Values.driverName }}
 {{- /* Otherwise an agent waits for the controllers' ConfigMap: kubelet takes a minute to fill a volume that was empty. */}}
-{{- $hasOldSecret := lookup "v1" "Secret" .Release.Namespace (include "berth.secret" $self) }}
-{{- $canStartAlone := and (include "berth.shared" .) (or (ne .Values.tls.source "generate") $hasOldSecret) | empty | not }}
+{{- $canStartAlone := and (include "berth.shared" .) (or (ne .Values.tls.source "generate") .Release.IsUpgrade) | empty | not }}
 {{- $earlier := list }}
 {{- $stores := list }}
 {{- range $store := .Values.stores }}

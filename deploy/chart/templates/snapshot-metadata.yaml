@@ -3,12 +3,9 @@
 {{- $host := printf "%s-snapshot-metadata.%s.svc" $.Release.Name $.Release.Namespace }}
 {{- $authority := $values.caCert | b64enc }}
 {{- if ne (empty $values.tlsSecret) (empty $values.caCert) }}{{ fail "snapshots.metadata takes tlsSecret and caCert together, or neither" }}{{ end }}
-{{- if not $values.tlsSecret }}
+{{- $isIssued := include "berth.metadataIsIssued" $ }}
+{{- if not (or $values.tlsSecret $isIssued) }}
 {{- $data := (lookup "v1" "Secret" $.Release.Namespace $secret).data }}
-{{- if not $data }}
-{{- $made := genSelfSignedCert $host nil (list $host) 36500 }}
-{{- $data = dict "tls.crt" (b64enc $made.Cert) "tls.key" (b64enc $made.Key) }}
-{{- end }}
 {{- $authority = get $data "tls.crt" }}
 apiVersion: v1
 kind: Secret
@@ -29,6 +26,7 @@ spec:
     {{- include "berth.selector" (list $ "controller") | nindent 4 }}
   ports:
     - {name: grpc, port: 6443, targetPort: 50051}
+{{- if not $isIssued }}
 ---
 apiVersion: cbt.storage.k8s.io/v1beta1
 kind: SnapshotMetadataService
@@ -38,4 +36,5 @@ spec:
   address: {{ $host }}:6443
   audience: {{ $host }}
   caCert: {{ $authority }}
+{{- end }}
 {{- end }}

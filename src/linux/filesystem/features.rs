@@ -91,6 +91,7 @@ mod tests {
                 filesystem,
                 file.path(),
                 &MkfsOptions::parse(AccessType::Mount(filesystem), options).unwrap(),
+                true,
             )
             .unwrap();
             let found =

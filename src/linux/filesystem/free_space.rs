@@ -239,7 +239,7 @@ mod tests {
     fn is_trusted_after(filesystem: Filesystem, program: &str, flags: &[&str]) -> bool {
         let image = tempfile::NamedTempFile::new().unwrap();
         image.as_file().set_len(SIZE.0).unwrap();
-        format(filesystem, image.path(), &MkfsOptions::default()).unwrap();
+        format(filesystem, image.path(), &MkfsOptions::default(), true).unwrap();
         command::run(Command::new(program).args(flags).arg(image.path()), DEADLINE).unwrap();
         matches!(used_blocks(filesystem, image.path(), SIZE), Ok(Some(_)))
     }

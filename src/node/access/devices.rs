@@ -128,6 +128,10 @@ pub fn recover_devices(node: &Node) -> Result<(), SysError> {
         if let Err(error) = stack.configure(&pool, &devices, &volume) {
             tracing::warn!(volume = %id, %error, "the volume's settings are not in force");
         }
+        // As after a crash in a create or a check, which no unstage follows.
+        if devices.iter().any(|device| device.ciphertext.is_some()) && node.uses.of(id).is_empty() {
+            stack.detach_unused();
+        }
     }
     Ok(())
 }

@@ -22,7 +22,7 @@ impl LockedVolume<'_> {
         if self.needs.awaits_format {
             return self.format(&device, passphrase);
         }
-        let header = device.stored().path();
+        let (header, _turn) = (device.stored().path(), luks::Turn::take(&self.pool.spec.name));
         let opens = || match device.ciphertext {
             Some(_) => luks::accepts(&header, passphrase),
             None => crypt::open(self.id, &device, passphrase).map(|opened| opened.is_some()),
@@ -43,8 +43,10 @@ impl LockedVolume<'_> {
     /// Nobody is given the device before the record says that this is done, so it can be repeated.
     fn format(&mut self, device: &Device, passphrase: &Passphrase) -> Result<(), NodeError> {
         device.ciphertext.as_ref().map_or(Ok(()), |_| mapper::remove(device))?;
+        let turn = luks::Turn::take(&self.pool.spec.name);
         luks::format(&device.stored().path(), passphrase)?;
         let opened = crypt::open(self.id, device.stored(), passphrase)?.ok_or(PassphraseError::Wrong)?;
+        drop(turn);
         let mut formatted = Volume { filesystem_size: self.size, ..Volume::clone(self) };
         make_filesystem(&self.node().pools.host, &mut formatted, &opened.path())?;
         durable::sync(&opened.path())?;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::{
     RemoteView,
     cut::{self, Plan},
+    source::expect_formatted,
 };
 use crate::{
     node::{NameLock, NodeError, OpenPool, lifecycle::expect_known_flags, pools::LockedVolume},
@@ -35,6 +36,7 @@ impl NameLock {
                 request.kind_for(&shape).ok_or(NodeError::SourceKind { has: shape.kind, wants: request.kind })?;
             expect_known_flags(kind, request)?;
             request.expect_encryption_of(shape.needs)?;
+            expect_formatted(shape.needs)?;
             let size = request.size(Some((kind, shape.size)), pool.disks().step())?;
             let (Shape { filesystem_size, needs, .. }, birth) = (shape, pool.birth(&self.node.location)?);
             let copy = Volume { kind, filesystem_size, needs, ..Volume::new(request, size, birth) };

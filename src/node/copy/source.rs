@@ -8,7 +8,7 @@ use super::freezer::Freeze;
 use crate::{
     linux::{BlockMap, Device, SysError, durable, filesystem, freeze},
     node::{NodeError, access::Attachments, pools::LockedVolume},
-    volume::{AccessType, Bytes, SnapshotParameters, Volume, VolumeName},
+    volume::{AccessType, Bytes, Needs, SnapshotParameters, Volume, VolumeName},
 };
 
 pub struct Source<'a> {
@@ -83,7 +83,8 @@ impl<'a> LockedVolume<'a> {
 
 impl Source<'_> {
     /// The record of a snapshot that is yet to be taken.
-    pub fn snapshot(&self, name: &VolumeName, parameters: &SnapshotParameters) -> Result<Volume, SysError> {
+    pub fn snapshot(&self, name: &VolumeName, parameters: &SnapshotParameters) -> Result<Volume, NodeError> {
+        expect_formatted(self.volume.needs)?;
         let snapshot = self.volume.snapshot(name, self.volume.pool.birth(&self.volume.node().location)?);
         Ok(if parameters.is_thin { snapshot.holding(self.data_size()?) } else { snapshot })
     }
@@ -116,6 +117,12 @@ impl Source<'_> {
             self.volume.name
         ))
     }
+}
+
+/// A cut may come after the source's first stage, and a copy that awaited a format would then lose its data to that.
+pub fn expect_formatted(source: Needs) -> Result<(), NodeError> {
+    let why = "it is encrypted, and has no content until its first stage has formatted it; stage it first";
+    (!source.awaits_format).then_some(()).ok_or_else(|| NodeError::CannotCopy(why.into()))
 }
 
 pub fn marks(sources: &[Source]) -> Result<Vec<WriteMarks>, SysError> {

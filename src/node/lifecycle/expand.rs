@@ -22,7 +22,8 @@ const HAS_ERRORS: &str = "the kernel refuses, as it does after errors, which a s
 impl LockedVolume<'_> {
     pub fn expand(&mut self, range: SizeRange) -> Result<(), NodeError> {
         let pool = self.pool.clone();
-        let capacity = range.size_after_growth(self.kind, self.capacity(), pool.disks().step())?;
+        let step = self.needs.encryption.capacity_step(pool.disks().step());
+        let capacity = range.size_after_growth(self.kind, self.capacity(), step)?;
         if capacity > self.capacity() {
             let size = range.with_header(self.kind, capacity, self.data_offset(), pool.disks().step())?;
             let requested_size = self.requested_size.map(|_| range.required());
@@ -64,6 +65,9 @@ impl LockedVolume<'_> {
 
     pub fn grow_mounted(&mut self, attachments: &Attachments) -> Result<(), NodeError> {
         let (AccessType::Mount(kind), Some(_)) = (self.kind, self.pending_growth()) else { return Ok(()) };
+        if self.is_encrypted() && !filesystem::grows_while_mounted(kind) {
+            return Err(NodeError::GrowsOnlyMounted);
+        }
         let last_failure = self.filesystem.growth_failure.clone();
         let put_off =
             |why| last_failure.map_or(NodeError::GrowsWhenStaged(kind, why), |why| NodeError::CannotGrow(kind, why));
@@ -98,7 +102,7 @@ impl Attached<'_, '_> {
             Err("its mount flags forbid any write, even the replay of its journal; stage it without them".into())
         } else if volume.is_encrypted() && !filesystem::grows_while_mounted(kind) {
             // The undo file of a growth while it is unmounted would hold plaintext.
-            Err(format!("an encrypted ext4 grows only while it is mounted, and {NO_CAPABILITY}"))
+            Err(NodeError::GrowsOnlyMounted.to_string())
         } else if kind == Filesystem::Ext4 && !volume.is_encrypted() && is_hard_when_mounted() {
             self.grow_unmounted_ext4()
         } else if flags.is_read_only() {

@@ -96,6 +96,9 @@ impl LockedVolume<'_> {
         let AccessType::Mount(kind) = self.kind else {
             return Err(NodeError::WrongKind { has: self.kind, wants: "a filesystem".into() });
         };
+        if self.needs.awaits_format {
+            return Err(NodeError::Outdated("it has no filesystem until its first stage"));
+        }
         self.pool.intact_allocation(self)?;
         self.let_go()?;
         let outcome = self.unlock(secrets).and_then(|()| self.device(false)).and_then(|device| {

@@ -139,6 +139,17 @@ fn only_the_token_of_an_agent_on_that_very_node_gets_its_certificate() {
 }
 
 #[test]
+fn a_new_authority_reaches_the_nodes_that_are_connected() {
+    let site = Site::with_own_certificates("24h");
+    site.copy_both_ways(&site.cluster.controller, "before");
+    site.api.delete(&format!("{NAMESPACE}/secrets"), "ca");
+    let published = || site.cluster.controller.log().matches("published the authority").count();
+    eventually("another is published", || published() == 2);
+    site.project_authority();
+    site.copy_both_ways(&site.cluster.controller, "after");
+}
+
+#[test]
 fn each_step_from_the_shared_certificate_to_their_own_keeps_all_in_touch() {
     let mut site = Site::start();
     let earlier = site.cluster.second_controller();

@@ -100,6 +100,13 @@ fn a_standby_a_move_and_a_replacement_need_no_passphrase() {
     b.replace(&id, &spec).unwrap();
     assert_eq!(b.get(&id).unwrap().0.capacity_bytes, 16 * MI);
     assert!(is_all_zeros(&b.file(&id, "data.img")));
+    refused(b.snapshot("early", &id), FailedPrecondition, &["stage it first"]);
+    refused(
+        b.create(&Spec::new("early", "ext4", 16 * MI).encrypted(KEY).from(&id)),
+        FailedPrecondition,
+        &["stage it first"],
+    );
+    assert_holds(String::from_utf8_lossy(&b.berth(&["volume", "check", &id]).stderr), &["until its first stage"]);
     for has_been_used in [false, true] {
         let at = b.use_volume(&spec, &id);
         assert_eq!(has_marker(&at.target), has_been_used);

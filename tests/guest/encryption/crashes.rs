@@ -33,6 +33,9 @@ fn a_create_completes_on_retry() {
     for pool in ["xfs", "lvm"] {
         let (mut berth, spec) = (serve(pool, &[]), Spec::new("data", "ext4", 16 * MI).encrypted(KEY));
         let recover = |berth: &Server| {
+            assert!(
+                !run("dmsetup", &["ls"]).contains(&format!("crypt#{}", berth.ids().pop().unwrap_or("none".into())))
+            );
             let at = berth.provide(&spec);
             write_marker(&at.target);
             berth.unmount(&at);

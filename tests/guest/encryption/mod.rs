@@ -68,7 +68,7 @@ fn size_of(device: &Path) -> i64 {
 
 fn lives_and_grows(berth: &Server, kind: &str, provisioning: &str) {
     let size =
-        [("xfs", 300), ("btrfs", 128)].into_iter().find(|(its, _)| *its == kind).map_or(16, |(_, size)| size) * MI;
+        [("xfs", 300), ("btrfs", 256)].into_iter().find(|(its, _)| *its == kind).map_or(16, |(_, size)| size) * MI;
     let spec = Spec::new(kind, kind, size).range(size, size).with("provisioning", provisioning).encrypted(KEY);
     assert_eq!(berth.capacity(&[("encryption", "luks2")]), berth.capacity(&[]) - HEADER);
     assert_eq!(berth.create(&spec).unwrap().capacity_bytes, size);

@@ -78,17 +78,20 @@ fn the_client_changes_one_and_it_stays_nowhere_but_in_the_key_slot() {
 }
 
 #[test]
-fn only_three_keys_are_derived_at_once() {
-    let berth = serve("xfs", &[]);
-    let specs: Vec<_> = (0..5).map(|index| Spec::new(&index.to_string(), "block", MI).encrypted(KEY)).collect();
-    berth.sandbox.intercept("cryptsetup", "echo >>begun; until [ -e go ]; do sleep 0.2; done; exec $REAL \"$@\"");
+fn one_pool_derives_only_two_keys_at_once_and_holds_up_no_other() {
+    let berth = serve("xfs", &["--pool", "other=dir:other"]);
+    let specs: Vec<_> = (0..4).map(|index| Spec::new(&index.to_string(), "block", MI).encrypted(KEY)).collect();
+    let stall = "echo >>begun; [ -e free ] || until [ -e go ]; do sleep 0.2; done; exec $REAL \"$@\"";
+    berth.sandbox.intercept("cryptsetup", stall);
     let begun = || fs::read(berth.path("begun")).unwrap_or_default().len();
     std::thread::scope(|scope| {
         let creating = scope.spawn(|| race(specs.len(), |index| berth.create(&specs[index]).unwrap()));
-        eventually("all are attached", || berth.sandbox.devices().len() == specs.len() && begun() >= 3);
-        let plain = berth.create(&Spec::new("plain", "ext4", 16 * MI));
-        let most = begun();
+        eventually("all are attached", || berth.sandbox.devices().len() == specs.len() && begun() >= 2);
+        fs::write(berth.path("free"), "").unwrap();
+        let other = berth.create(&Spec::new("other", "block", MI).with("pool", "other").encrypted(KEY));
+        let runs = begun();
         fs::write(berth.path("go"), "").unwrap();
-        assert_eq!((most, plain.is_ok(), creating.join().unwrap().len()), (3, true, specs.len()));
+        // The two that hang, and the other pool's format and open.
+        assert_eq!((runs, other.is_ok(), creating.join().unwrap().len()), (4, true, specs.len()));
     });
 }

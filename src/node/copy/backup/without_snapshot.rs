@@ -19,6 +19,7 @@ use crate::{
         copy::{
             cut::{self, Plan},
             passes::{self, Mirror, Watch},
+            source::expect_formatted,
             start::lost,
         },
     },
@@ -70,6 +71,7 @@ impl Node {
 
     fn unmade(&self, request: &BackupRequest, source: &Volume) -> Result<Volume, NodeError> {
         let name = if request.is_group { request.name.of_member(&source.name) } else { request.name.clone() };
+        expect_formatted(source.needs)?;
         let mut snapshot = source.snapshot(&name, self.pools.pool_of(source.id)?.birth(&self.location)?);
         let (id, name, members) = (snapshot.id, request.name.clone(), request.sources.len());
         snapshot.group = request.is_group.then_some(Membership { id, name, members });
