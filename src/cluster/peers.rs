@@ -93,7 +93,13 @@ impl Cluster {
         let (mut pause, mut last_unissued) = (SHORTEST_PAUSE, None);
         loop {
             let start = Instant::now();
-            let unissued = self.issue_to(&address).await.err().map(|why| link::root_cause(why.as_ref()));
+            // That a connection fails is said below.
+            let unissued = self
+                .issue_to(&address)
+                .await
+                .err()
+                .filter(|why| !why.is::<std::io::Error>())
+                .map(|why| link::root_cause(why.as_ref()));
             if let Some(why) = unissued.as_ref().filter(|_| unissued != last_unissued) {
                 tracing::warn!(%address, %why, "no certificate is issued");
             }
