@@ -8,7 +8,7 @@ COPY . .
 RUN cargo build --locked --release
 
 FROM ${TOOLS_IMAGE} AS tools
-ARG TOOLS="e2fsprogs xfsprogs btrfs-progs lvm2 thin-provisioning-tools cryptsetup-bin kmod ca-certificates"
+ARG TOOLS="e2fsprogs xfsprogs btrfs-progs lvm2 thin-provisioning-tools cryptsetup-bin kmod rsync ca-certificates"
 RUN apt-get update && apt-get install -y --no-install-recommends ${TOOLS}
 COPY scripts/make-rootfs.sh /
 COPY --from=build /src/target/release/berth /usr/bin/

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Fills DIR with berth, the filesystem, LVM and LUKS tools that it and an operator need, and their libraries.
+# Fills DIR with berth, the filesystem, LVM, LUKS and copying tools that it and an operator need, and their libraries.
 # Usage: make-rootfs.sh DIR BERTH
 set -euo pipefail
 root=$1
@@ -15,7 +15,7 @@ ln -sfn usr/bin "$root/sbin"
 ln -sfn usr/lib "$root/lib"
 files=()
 for name in "$2" mke2fs e2fsck e2undo resize2fs dumpe2fs mkfs.xfs xfs_repair xfs_db xfs_logprint mkfs.btrfs btrfs \
-  lvm dmsetup thin_check wipefs cryptsetup modprobe; do
+  lvm dmsetup thin_check wipefs cryptsetup modprobe rsync; do
   files+=("$(command -v "$name")") || lacks "$name"
 done
 cp -L "${files[@]}" "$root/usr/bin/"

@@ -1,21 +1,34 @@
 //! Berth: a CSI driver that turns the disks inside a node into volumes.
 //!
-//! Imports point one way: `cli`, `rpc`, `kubernetes`, `cluster`, `node`, `store`, `pool`, `linux`, `volume`.
+//! Imports point one way: `cli`, `rpc`, `kubernetes`, `cluster`, `node`, `store`, `pool`, `linux`, and then those that
+//! do no I/O. On other systems than Linux only the client is built.
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+#![cfg_attr(not(target_os = "linux"), allow(dead_code, unused_imports))]
 
 mod cli;
+#[cfg(target_os = "linux")]
 mod cluster;
-#[cfg(test)]
+mod endpoint;
+#[cfg(all(test, target_os = "linux"))]
 mod fuzz;
+#[cfg(target_os = "linux")]
 mod kubernetes;
+#[cfg(target_os = "linux")]
 mod linux;
+mod messages;
+#[cfg(target_os = "linux")]
 mod node;
+mod objects;
+#[cfg(target_os = "linux")]
 mod pool;
 mod proto;
+#[cfg(target_os = "linux")]
 mod rpc;
+#[cfg(target_os = "linux")]
 mod store;
 mod volume;
 
+#[cfg(target_os = "linux")]
 #[global_allocator]
 static ALLOCATOR: linux::WipingAllocator = linux::WipingAllocator;
 

@@ -1,6 +1,6 @@
 //! The client's connection to a running server.
 
-use std::io;
+use std::{collections::HashMap, io};
 
 use clap::{Args, Subcommand};
 use hyper_util::rt::TokioIo;
@@ -11,10 +11,12 @@ use tonic::{
 };
 
 use super::{
-    DEFAULT_ENDPOINT, Outcome,
+    Outcome,
+    kubernetes::{Kubernetes, KubernetesArgs},
     output::{Format, Report},
 };
 use crate::{
+    endpoint::{DEFAULT_ENDPOINT, Endpoint},
     proto::{
         berth::{self, admin_client::AdminClient},
         csi::{
@@ -23,21 +25,45 @@ use crate::{
             snapshot_metadata_client::SnapshotMetadataClient,
         },
     },
-    rpc::Endpoint,
     volume::{IdType, VolumeId},
 };
 
+/// The usage of some hundred thousand volumes.
+const LARGEST_REPLY: usize = 64 << 20;
+
 #[derive(Args)]
 pub struct Connection {
-    /// The server's socket
-    #[arg(long, global = true, env = "CSI_ENDPOINT", default_value = DEFAULT_ENDPOINT, value_name = "unix://PATH")]
-    pub endpoint: Endpoint,
+    /// The server's socket [default: unix:///run/berth/csi.sock, or with a kubeconfig the controller's pod]
+    #[arg(long, global = true, env = "CSI_ENDPOINT", value_name = "unix://PATH")]
+    endpoint: Option<Endpoint>,
+    #[arg(skip)]
+    pub kubernetes: Option<KubernetesArgs>,
 }
 
 impl Connection {
+    /// `None` where a port is forwarded instead.
+    pub fn socket(&self) -> Option<Endpoint> {
+        self.endpoint.clone().or_else(|| DEFAULT_ENDPOINT.parse().ok().filter(|_| self.kubernetes.is_none()))
+    }
+
     pub fn run<T>(self, work: impl AsyncFnOnce(&Client) -> Outcome<T>) -> Outcome<T> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        runtime.block_on(async { work(&Client::connect(self.endpoint).await?).await })
+        runtime.block_on(async { work(&Client::connect(self).await?).await })
+    }
+}
+
+/// Of a command that has no others below it.
+#[derive(Args)]
+pub struct SingleArgs<A: Args> {
+    #[command(flatten)]
+    pub args: A,
+    #[command(flatten)]
+    pub report: ReportArgs,
+}
+
+impl<A: Args> SingleArgs<A> {
+    pub fn run(self, command: impl AsyncFnOnce(&Client, A) -> Outcome<Report>) -> Outcome {
+        self.report.connection.run(async |client| command(client, self.args).await)?.print(self.report.output)
     }
 }
 
@@ -83,24 +109,50 @@ pub fn answer<T>(reply: Result<Response<T>, Status>) -> Result<T, Refused> {
 }
 
 pub struct Client {
-    pub endpoint: Endpoint,
+    /// `None` through a forwarded port.
+    pub socket: Option<Endpoint>,
+    pub kubernetes: Option<Kubernetes>,
     channel: Channel,
 }
 
+async fn dial(endpoint: &Endpoint) -> Outcome<Channel> {
+    let stream = UnixStream::connect(endpoint.path()).await.map_err(|error| {
+        let hint = match error.kind() {
+            io::ErrorKind::PermissionDenied => "only the server's owner may use it, so try sudo",
+            _ => "start `berth serve`, or give --endpoint",
+        };
+        format!("cannot reach {endpoint}: {error}; {hint}")
+    })?;
+    let mut stream = Some(TokioIo::new(stream));
+    let once =
+        tower::service_fn(move |_| std::future::ready(stream.take().ok_or(io::Error::other("the server hung up"))));
+    Ok(transport::Endpoint::from_static("http://localhost").connect_with_connector(once).await?)
+}
+
 impl Client {
-    async fn connect(endpoint: Endpoint) -> Outcome<Self> {
-        let stream = UnixStream::connect(endpoint.path()).await.map_err(|error| {
-            let hint = match error.kind() {
-                io::ErrorKind::PermissionDenied => "only the server's owner may use it, so try sudo",
-                _ => "start `berth serve`, or give --endpoint",
-            };
-            format!("cannot reach {endpoint}: {error}; {hint}")
-        })?;
-        let mut stream = Some(TokioIo::new(stream));
-        let once =
-            tower::service_fn(move |_| std::future::ready(stream.take().ok_or(io::Error::other("the server hung up"))));
-        let channel = transport::Endpoint::from_static("http://localhost").connect_with_connector(once).await?;
-        Ok(Self { endpoint, channel })
+    async fn connect(connection: Connection) -> Outcome<Self> {
+        let socket = connection.socket();
+        let kubernetes = match connection.kubernetes {
+            Some(args) => Some(Kubernetes::connect(args).await?),
+            None => None,
+        };
+        let channel = match (&socket, &kubernetes) {
+            (None, Some(kubernetes)) => kubernetes.forward_to_controller().await?,
+            (socket, _) => dial(socket.as_ref().ok_or("give --endpoint")?).await?,
+        };
+        Ok(Self { socket, kubernetes, channel })
+    }
+
+    pub fn kubernetes(&self) -> Outcome<&Kubernetes> {
+        Ok(self.kubernetes.as_ref().ok_or("this needs the Kubernetes API; run it as `kubectl berth`")?)
+    }
+
+    /// The id behind a claim's name, for the plugin. Anything else stays as it is.
+    pub async fn resolve(&self, id_type: IdType, which: &str) -> Result<String, Refused> {
+        match self.kubernetes.as_ref().filter(|_| id_type == IdType::Volume && which.parse::<VolumeId>().is_err()) {
+            Some(kubernetes) => kubernetes.volume_of(which).await.map_err(Refused),
+            None => Ok(which.into()),
+        }
     }
 
     pub async fn probe(&self) -> Outcome {
@@ -113,7 +165,7 @@ impl Client {
     }
 
     pub fn admin(&self) -> AdminClient<Channel> {
-        AdminClient::new(self.channel.clone())
+        AdminClient::new(self.channel.clone()).max_decoding_message_size(LARGEST_REPLY)
     }
 
     pub fn controller(&self) -> ControllerClient<Channel> {
@@ -138,7 +190,7 @@ impl Client {
     }
 
     pub async fn detail_of(&self, id_type: IdType, which: &str) -> Result<berth::VolumeDetail, Refused> {
-        let request = berth::GetVolumeRequest { volume: which.into() };
+        let request = berth::GetVolumeRequest { volume: self.resolve(id_type, which).await? };
         answer(match id_type {
             IdType::Snapshot | IdType::Group => self.admin().get_snapshot(request).await,
             _ => self.admin().get_volume(request).await,
@@ -147,10 +199,32 @@ impl Client {
 
     /// An id is taken as it is, so that it can name what has been deleted.
     pub async fn id(&self, id_type: IdType, which: &str) -> Outcome<VolumeId> {
+        let which = &self.resolve(id_type, which).await?;
         match VolumeId::parse_as(id_type, which) {
             Some(id) => Ok(id),
             None => Ok(self.detail_of(id_type, which).await?.volume.unwrap_or_default().id.parse()?),
         }
+    }
+
+    /// As `detail_of`, or else what a controller remembers of one whose node is out of reach.
+    pub async fn last_known(&self, id_type: IdType, which: &str) -> Outcome<berth::Volume> {
+        let which = self.resolve(id_type, which).await?;
+        match self.detail_of(id_type, &which).await {
+            Err(away) if away.0.code() == tonic::Code::Unavailable => {
+                let mut all = self.list(id_type, Default::default()).await?;
+                all.retain(|it| it.id == which || it.name == which);
+                let bare =
+                    VolumeId::parse_as(id_type, &which).map(|_| berth::Volume { id: which, ..Default::default() });
+                Ok(all.pop().filter(|_| all.is_empty()).or(bare).ok_or(away)?)
+            }
+            other => Ok(other?.volume.unwrap_or_default()),
+        }
+    }
+
+    /// By node and id. An empty `node` is all that answer.
+    pub async fn usage(&self, node: &str) -> Outcome<HashMap<(String, String), berth::usage_list::Entry>> {
+        let list = answer(self.admin().list_usage(berth::ListUsageRequest { node: node.into() }).await)?;
+        Ok(list.entries.into_iter().map(|it| ((it.node.clone(), it.id.clone()), it)).collect())
     }
 
     /// All pages, by name.

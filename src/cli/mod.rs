@@ -1,21 +1,19 @@
-//! Flags, start-up, and the client commands.
+//! Flags, start-up, and the client commands. Under the name `kubectl-berth`, the program is a plugin of kubectl.
 
-mod bench;
-mod certs;
 mod client;
-mod controller;
 mod disk;
 mod doctor;
-mod metrics;
+mod kubernetes;
+#[cfg_attr(not(target_os = "linux"), path = "no_machine.rs")]
+mod machine;
 mod mount;
+mod node;
 mod output;
 mod ownership;
 mod passphrase;
 mod pool;
 mod progress;
 mod repair;
-mod serve;
-mod server;
 mod snapshot;
 mod store;
 mod sweep;
@@ -24,13 +22,13 @@ mod top;
 mod trash;
 mod volume;
 
-use std::{io::Write, process::ExitCode, time::Duration};
+use std::{io::Write, path::Path, process::ExitCode};
 
 use clap::{CommandFactory, Parser, Subcommand};
+use client::{ClientArgs, Connection, SingleArgs};
+use kubernetes::KubernetesArgs;
 
-use crate::{linux::freeze, rpc::Calls};
-
-const DEFAULT_ENDPOINT: &str = "unix:///run/berth/csi.sock";
+const PLUGIN: &str = "kubectl-berth";
 
 /// Errors end here, as one line for a person.
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -38,81 +36,126 @@ type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 /// A CSI driver that turns the disks inside a node into volumes for Kubernetes and Nomad.
 #[derive(Parser)]
 #[command(name = "berth", version)]
-struct Cli {
+enum Cli {
+    #[command(flatten)]
+    Machine(machine::Command),
+    #[command(flatten)]
+    Client(Command),
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+/// Berth's client, with your kubeconfig and rights. Wherever it asks for a volume, give the name of a claim.
+#[derive(Parser)]
+#[command(name = PLUGIN, bin_name = "kubectl berth", version)]
+struct Plugin {
     #[command(subcommand)]
     command: Command,
+    #[command(flatten)]
+    kubernetes: KubernetesArgs,
 }
 
 #[derive(Subcommand)]
 enum Command {
-    /// Serve this machine's volumes on a Unix socket, with no network
-    Serve(serve::ServeArgs),
-    /// Serve this machine's volumes on a Unix socket, and to the controller over mutual TLS
-    Node(serve::NodeArgs),
-    /// Serve the CSI Controller service for a cluster, by routing calls to its nodes
-    Controller(Box<controller::ControllerArgs>),
-    /// Write a cluster's authority and certificates to DIR, or add a node's own
-    Certs(certs::CertsArgs),
     /// Create, inspect, change and mount volumes
-    Volume(client::ClientArgs<volume::VolumeCommand>),
+    Volume(ClientArgs<volume::VolumeCommand>),
     /// Take, inspect and delete snapshots and backups
-    Snapshot(client::ClientArgs<snapshot::SnapshotCommand>),
+    Snapshot(ClientArgs<snapshot::SnapshotCommand>),
     /// Check a store of backups, and recover claims from it
-    Store(client::ClientArgs<store::StoreCommand>),
+    Store(ClientArgs<store::StoreCommand>),
+    /// Show what fills a node: volumes, snapshots and trash, by claim
+    Usage(SingleArgs<node::UsageArgs>),
+    /// Move all that a node holds to others, stopping the pods that use it, and say when the machine can go
+    Evacuate(SingleArgs<kubernetes::EvacuateArgs>),
+    /// Give up a node that is gone for good, with all that it held
+    Forget(SingleArgs<node::ForgetArgs>),
+    /// Copy an unused claim of another driver into Berth, under the same name
+    Import(SingleArgs<kubernetes::ImportArgs>),
     /// Show what the sweeper makes of each volume and snapshot that has no Kubernetes object
     Sweep(sweep::SweepArgs),
-    /// Check the kernel, tools, cgroups, mounts, pools and peers, and say how to mend what is wrong
+    /// Check the kernel, tools, cgroups, mounts, pools, disks and peers, and say how to mend what is wrong
     Doctor(client::ReportArgs),
     /// Show each attached volume's IOPS and throughput beside its limits, live
     Top(top::TopArgs),
-    /// Measure a pool of this node in about a minute, on a scratch volume
-    Bench(bench::BenchArgs),
-    /// Print the completions for a shell
-    Completions { shell: clap_complete::Shell },
     /// Exit with 0 if the server answers
-    Probe(client::Connection),
-    /// Inspect disks
-    Disk(client::ClientArgs<disk::DiskCommand>),
+    Probe(Connection),
+    /// Inspect disks, and take one out of its pool
+    Disk(ClientArgs<disk::DiskCommand>),
     /// Inspect pools
-    Pool(client::ClientArgs<pool::PoolCommand>),
-    /// Wait for a signal, as a guard pod does
-    #[command(hide = true)]
-    Idle,
-    #[command(name = freeze::STAND_BY, hide = true)]
-    StandByToThaw { milliseconds: u64 },
+    Pool(ClientArgs<pool::PoolCommand>),
+}
+
+impl Command {
+    fn connection(&mut self) -> &mut Connection {
+        let report = match self {
+            Self::Probe(connection) => return connection,
+            Self::Doctor(report) => report,
+            Self::Volume(ClientArgs { report, .. })
+            | Self::Snapshot(ClientArgs { report, .. })
+            | Self::Store(ClientArgs { report, .. })
+            | Self::Disk(ClientArgs { report, .. })
+            | Self::Pool(ClientArgs { report, .. })
+            | Self::Usage(SingleArgs { report, .. })
+            | Self::Evacuate(SingleArgs { report, .. })
+            | Self::Forget(SingleArgs { report, .. })
+            | Self::Import(SingleArgs { report, .. })
+            | Self::Sweep(sweep::SweepArgs { report, .. })
+            | Self::Top(top::TopArgs { report, .. }) => report,
+        };
+        &mut report.connection
+    }
+
+    fn run(mut self, kubernetes: Option<KubernetesArgs>) -> Outcome {
+        let changes_objects = matches!(self, Self::Evacuate(_) | Self::Import(_));
+        self.connection().kubernetes = kubernetes.or_else(|| changes_objects.then(KubernetesArgs::from_environment));
+        match self {
+            Self::Volume(args) => args.run(volume::run),
+            Self::Snapshot(args) => args.run(snapshot::run),
+            Self::Store(args) => args.run(store::run),
+            Self::Usage(args) => args.run(node::usage),
+            Self::Evacuate(args) => args.run(kubernetes::evacuate),
+            Self::Forget(args) => args.run(node::forget),
+            Self::Import(args) => args.run(kubernetes::import),
+            Self::Sweep(args) => sweep::run(args),
+            Self::Doctor(args) => doctor::run(args),
+            Self::Top(args) => top::run(args),
+            Self::Probe(connection) => connection.run(client::Client::probe),
+            Self::Disk(args) => disk::run(args),
+            Self::Pool(args) => args.run(pool::run),
+        }
+    }
+}
+
+fn failed_to(action: &str, path: &Path) -> impl FnOnce(std::io::Error) -> String {
+    move |error| format!("cannot {action} {path:?}: {error}")
 }
 
 fn warn(warning: impl AsRef<str>) {
-    eprintln!("berth: warning: {}", warning.as_ref());
+    tell(format!("warning: {}", warning.as_ref()));
+}
+
+/// Says what a long command is doing.
+fn tell(news: impl AsRef<str>) {
+    eprint!("berth: {}", table::table(&[vec![news.as_ref().into()]]));
+}
+
+fn print_completions(shell: clap_complete::Shell) -> Outcome {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "berth", &mut script);
+    Ok(std::io::stdout().write_all(&script)?)
 }
 
 pub fn run() -> ExitCode {
-    let outcome = match Cli::parse().command {
-        Command::Serve(args) => serve::run(&args, None),
-        Command::Node(args) => serve::run(&args.serve, Some(&args.network)),
-        Command::Controller(args) => controller::run(*args),
-        Command::Certs(args) => certs::run(args),
-        Command::Volume(args) => args.run(volume::run),
-        Command::Snapshot(args) => args.run(snapshot::run),
-        Command::Store(args) => args.run(store::run),
-        Command::StandByToThaw { milliseconds } => {
-            freeze::stand_by(Duration::from_millis(milliseconds)).map_err(Into::into)
+    let is_plugin = std::env::args_os().next().is_some_and(|name| Path::new(&name).ends_with(PLUGIN));
+    let outcome = if is_plugin {
+        let Plugin { command, kubernetes } = Plugin::parse();
+        command.run(Some(kubernetes))
+    } else {
+        match Cli::parse() {
+            Cli::Machine(command) => machine::run(command),
+            Cli::Client(command) => command.run(None),
+            Cli::Completions { shell } => print_completions(shell),
         }
-        Command::Sweep(args) => sweep::run(args),
-        Command::Idle => {
-            server::until_signal(&Calls::new(&mut Default::default()), async |_| std::future::pending().await)
-        }
-        Command::Doctor(args) => doctor::run(args),
-        Command::Bench(args) => bench::run(args),
-        Command::Top(args) => top::run(args),
-        Command::Completions { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "berth", &mut script);
-            std::io::stdout().write_all(&script).map_err(Into::into)
-        }
-        Command::Probe(connection) => connection.run(client::Client::probe),
-        Command::Disk(args) => disk::run(args),
-        Command::Pool(args) => args.run(pool::run),
     };
     outcome.map_or_else(
         |error| {

@@ -1,7 +1,8 @@
 //! `berth volume mount` and `unmount`: the staging and publishing that an orchestrator would do.
 
 use std::{
-    fs,
+    fs, io,
+    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
 };
 
@@ -10,11 +11,11 @@ use clap::Args;
 use super::{
     Outcome,
     client::{Client, answer},
+    failed_to,
     passphrase::PassphraseArgs,
     volume::Which,
 };
 use crate::{
-    linux::{Doing, durable},
     proto::csi::{
         self,
         volume_capability::{AccessMode, AccessType as WireAccessType, BlockVolume, MountVolume, access_mode::Mode},
@@ -49,18 +50,19 @@ pub fn capability(filesystem: Option<String>, mount_flags: Vec<String>) -> csi::
 
 /// The path as the server reports it back.
 fn resolve(path: &Path) -> Outcome<String> {
-    let absolute = std::path::absolute(path).at("resolve", path)?;
+    let absolute = std::path::absolute(path).map_err(failed_to("resolve", path))?;
     let (parent, name) =
         absolute.parent().zip(absolute.file_name()).ok_or_else(|| format!("{path:?} is no mount point"))?;
-    let resolved = parent.canonicalize().at("find", parent)?.join(name);
+    let resolved = parent.canonicalize().map_err(failed_to("find", parent))?.join(name);
     Ok(resolved.into_os_string().into_string().map_err(|path| format!("{path:?} is not UTF-8"))?)
 }
 
 /// Beside the socket, where the server is sure to see it.
 fn staging_path(client: &Client, id: &str) -> Outcome<String> {
-    let socket = PathBuf::from(resolve(client.endpoint.path())?);
+    let socket = client.socket.as_ref().ok_or("a volume can be mounted only on its node, with `berth`")?;
+    let socket = PathBuf::from(resolve(socket.path())?);
     let dir = socket.with_file_name("berth-staging");
-    durable::create_dir(&dir)?;
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(&dir).map_err(failed_to("create", &dir))?;
     resolve(&dir.join(id))
 }
 
@@ -139,7 +141,10 @@ async fn unstage_if_idle(client: &Client, id: &str) -> Outcome {
     if client.detail(id).await?.mounts.iter().all(|mount| mount.staged_at != staging) {
         let request = csi::NodeUnstageVolumeRequest { volume_id: id.into(), staging_target_path: staging.clone() };
         answer(client.node().node_unstage_volume(request).await)?;
-        fs::remove_dir(&staging).if_present("remove", Path::new(&staging))?;
+        match fs::remove_dir(&staging) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            other => other.map_err(failed_to("remove", Path::new(&staging)))?,
+        }
     }
     Ok(())
 }

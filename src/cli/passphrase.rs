@@ -6,7 +6,6 @@ use clap::Args;
 
 use super::Outcome;
 use crate::{
-    linux::Doing,
     proto::berth,
     volume::{Map, PASSPHRASE_KEY, PREVIOUS_PASSPHRASE_KEY},
 };
@@ -30,7 +29,10 @@ impl PassphraseArgs {
             [(PASSPHRASE_KEY, &self.passphrase_file), (PREVIOUS_PASSPHRASE_KEY, &self.previous_passphrase_file)];
         let read = |(key, path): (&str, &PathBuf)| {
             let file = std::fs::File::open(path).map(|file| std::io::Read::take(file, LARGEST_FILE));
-            Ok((key.into(), file.and_then(std::io::read_to_string).at("read a passphrase from", path)?))
+            Ok((
+                key.into(),
+                file.and_then(std::io::read_to_string).map_err(super::failed_to("read a passphrase from", path))?,
+            ))
         };
         files.into_iter().filter_map(|(key, path)| Some((key, path.as_ref()?))).map(read).collect()
     }

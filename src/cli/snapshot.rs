@@ -72,7 +72,11 @@ pub async fn run(client: &Client, command: SnapshotCommand) -> Outcome<Report> {
         SnapshotCommand::List { volume, store: Some(store) } => {
             let mut all = store::backups(client, &store, "").await?;
             // The volume may be gone, so its name is not looked up.
-            all.retain(|it| volume.as_ref().is_none_or(|which| *which == it.source || which == volume_name(it)));
+            let claim = volume.as_ref().zip(client.kubernetes.as_ref()).map(|(which, it)| it.claim_key(which));
+            let is_its = |it: &berth::Volume, which: &str| it.source == which || volume_name(it) == which;
+            all.retain(|it| {
+                volume.as_deref().is_none_or(|which| is_its(it, which) || claim.as_ref() == Some(&it.claim))
+            });
             Ok(Report::backups(&all))
         }
         SnapshotCommand::List { volume, store: None } => {
@@ -88,7 +92,14 @@ pub async fn run(client: &Client, command: SnapshotCommand) -> Outcome<Report> {
             Found::Snapshot(detail) => Report::snapshot(&detail),
             Found::Group(members) => Report::group(&members),
         }),
-        SnapshotCommand::Delete(which) => delete(client, find(client, &which.snapshot).await?).await,
+        SnapshotCommand::Delete(Which { snapshot }) => match find(client, &snapshot).await {
+            // That of a lost node can be deleted too.
+            Err(error) if error.downcast_ref::<Refused>().is_some_and(|it| it.0.code() == Code::Unavailable) => {
+                let volume = Some(client.last_known(IdType::Snapshot, &snapshot).await.or(Err(error))?);
+                delete(client, Found::Snapshot(berth::VolumeDetail { volume, ..Default::default() }.into())).await
+            }
+            found => delete(client, found?).await,
+        },
         SnapshotCommand::Diff { base, target } => diff(client, &base, &target).await,
     }
 }

@@ -36,7 +36,7 @@ pub struct RecoverArgs {
     #[arg(long, value_name = "NAMESPACE/NAME", value_parser = claim, required_unless_present = "namespace")]
     claim: Option<String>,
     /// Restore all claims of this namespace
-    #[arg(long, value_name = "NAME", conflicts_with = "claim")]
+    #[arg(short, long, value_name = "NAME", conflicts_with = "claim")]
     namespace: Option<String>,
     /// Leave out the backups after this time, such as 2026-03-01T04:00:00Z
     #[arg(long, value_name = "TIME", value_parser = |text: &str| humantime::parse_rfc3339_weak(text.trim()))]

@@ -15,7 +15,7 @@ pub struct SweepArgs {
     #[arg(long, required = true)]
     dry_run: bool,
     #[command(flatten)]
-    report: ReportArgs,
+    pub report: ReportArgs,
 }
 
 pub fn run(SweepArgs { report: args, .. }: SweepArgs) -> Outcome {

@@ -31,7 +31,7 @@ pub struct TopArgs {
     #[arg(long)]
     count: Option<u64>,
     #[command(flatten)]
-    report: ReportArgs,
+    pub report: ReportArgs,
 }
 
 /// In the order of `LimitKind::ALL`.

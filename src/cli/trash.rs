@@ -6,38 +6,44 @@ use serde_json::{Value, json};
 use super::{
     Outcome,
     client::{Client, answer},
-    output::Report,
+    kubernetes,
+    output::{Report, moment},
     passphrase::is_encrypted,
 };
 use crate::{
-    kubernetes::{GENERATION, OWNER},
+    objects::{GENERATION, OWNER, Objects, pinned_to},
     proto::berth,
-    volume::{Bytes, IdType, TOPOLOGY_KEY, VolumeId},
+    volume::{Bytes, IdType, VolumeId},
 };
 
 #[derive(Args)]
 pub struct UndeleteArgs {
-    /// An id from `list --deleted`, or the id or name that the volume had
-    volume: String,
+    /// The claim that the volume had, as NAMESPACE/NAME, or its id or name, or an id from `list --deleted`
+    pub volume: String,
     /// Restore it as a volume of its own, with this name and a new id
     #[arg(long = "as", value_name = "NAME")]
     new_name: Option<String>,
     /// The claim that the PersistentVolume is for [default: the one that the volume had]
     #[arg(long, value_name = "NAMESPACE/NAME", value_parser = claim)]
-    claim: Option<String>,
-    /// The storageClassName of that claim
-    #[arg(long, default_value = "berth", value_name = "NAME")]
-    storage_class: String,
-    /// The volumeAttributesClassName of that claim, if it has one
+    pub claim: Option<String>,
+    /// The storageClassName of that claim [default: as it was, or else berth]
     #[arg(long, value_name = "NAME")]
-    attributes_class: Option<String>,
-    /// The access mode of that claim
-    #[arg(long, default_value = "ReadWriteOnce", value_parser = ["ReadWriteOnce", "ReadWriteOncePod"])]
-    access_mode: String,
-    /// The Secret with the passphrase of an encrypted volume
+    pub storage_class: Option<String>,
+    /// The volumeAttributesClassName of that claim [default: as it was]
+    #[arg(long, value_name = "NAME")]
+    pub attributes_class: Option<String>,
+    /// The access mode of that claim [default: as it was, or else ReadWriteOnce]
+    #[arg(long, value_parser = ACCESS_MODES)]
+    pub access_mode: Option<String>,
+    /// The Secret with the passphrase of an encrypted volume [default: as it was]
     #[arg(long, value_name = "NAMESPACE/NAME", value_parser = claim)]
     secret: Option<String>,
+    /// For `kubectl berth`: print the PersistentVolume, and make no object
+    #[arg(long)]
+    print: bool,
 }
+
+pub const ACCESS_MODES: [&str; 2] = ["ReadWriteOnce", "ReadWriteOncePod"];
 
 pub fn claim(text: &str) -> Outcome<String> {
     let is_whole = |(namespace, name): &(&str, &str)| !namespace.is_empty() && !name.is_empty();
@@ -46,10 +52,16 @@ pub fn claim(text: &str) -> Outcome<String> {
 
 async fn find(client: &Client, which: &str) -> Outcome<berth::Volume> {
     let mut found = client.list(IdType::Trash, Default::default()).await?;
+    let claim = client.kubernetes.as_ref().map_or(which.into(), |kubernetes| kubernetes.claim_key(which));
     found.retain(|kept| {
-        kept.id == which || kept.name == which || kept.deleted.as_ref().is_some_and(|it| it.was == which)
+        let berth::Deleted { was, is_old_copy, .. } = kept.deleted.clone().unwrap_or_default();
+        let had_claim = kept.claim == claim && !is_old_copy && VolumeId::parse_as(IdType::Volume, &was).is_some();
+        had_claim || kept.id == which || kept.name == which || was == which
     });
-    let ids: Vec<_> = found.iter().map(|kept| kept.id.clone()).collect();
+    let describe = |kept: &berth::Volume| {
+        format!("{} (deleted {})", kept.id, moment(kept.deleted.as_ref().map_or(0, |it| it.since_unix_seconds)))
+    };
+    let ids: Vec<_> = found.iter().map(describe).collect();
     match found.pop() {
         Some(only) if found.is_empty() => Ok(only),
         Some(_) => Err(format!("the trash has several of {which:?}; name one of {}", ids.join(", ")).into()),
@@ -70,57 +82,84 @@ pub async fn purge(client: &Client, which: &str) -> Outcome<Report> {
 }
 
 pub async fn undelete(client: &Client, args: UndeleteArgs) -> Outcome<Report> {
-    let (kept, driver) = (find(client, &args.volume).await?, client.driver_name().await?);
-    let request = berth::UndeleteRequest { id: kept.id, new_name: args.new_name.clone().unwrap_or_default() };
-    let volume = answer(client.admin().undelete(request).await)?;
-    let id: VolumeId = volume.id.parse()?;
+    let (kubernetes, driver) = (client.kubernetes.as_ref().filter(|_| !args.print), client.driver_name().await?);
+    let unfinished = match kubernetes {
+        Some(kubernetes) => kubernetes.unfinished_undelete(client, &args).await?,
+        None => None,
+    };
+    let (id, makes_claim) = match unfinished {
+        Some(id) => (id, true),
+        None => {
+            let kept = find(client, &args.volume).await?;
+            let deleted = kept.deleted.clone().unwrap_or_default();
+            // A second volume must not take the claim of the one that lives on.
+            let is_itself = args.new_name.is_none() && !deleted.is_old_copy;
+            let makes_claim = args.claim.is_some() || (is_itself && !kept.claim.is_empty());
+            if let Some(kubernetes) = kubernetes.filter(|_| makes_claim) {
+                kubernetes
+                    .prepare_undelete(args.claim.as_ref().unwrap_or(&kept.claim), is_itself.then_some(&deleted.was))
+                    .await?;
+            }
+            let request = berth::UndeleteRequest { id: kept.id, new_name: args.new_name.clone().unwrap_or_default() };
+            (answer(client.admin().undelete(request).await)?.id.parse::<VolumeId>()?, makes_claim)
+        }
+    };
+    let detail = client.detail_of(id.id_type(), &id.to_string()).await?;
     if id.id_type() == IdType::Snapshot {
-        return Ok(Report::snapshot(&client.detail_of(IdType::Snapshot, &volume.id).await?));
+        return Ok(Report::snapshot(&detail));
     }
-    if is_encrypted(&volume) && args.secret.is_none() {
+    let (volume, objects) = (detail.volume.unwrap_or_default(), serde_json::from_str(&detail.objects).ok());
+    let pv = persistent_volume(&volume, &driver, &args, objects.as_ref());
+    if is_encrypted(&volume) && pv["spec"]["csi"]["nodeStageSecretRef"].is_null() {
         super::warn("the volume is encrypted, so its PersistentVolume needs a nodeStageSecretRef, which --secret adds");
     }
-    Report::undeleted(&volume, persistent_volume(&volume, &driver, &args))
+    match kubernetes.filter(|_| makes_claim) {
+        Some(_) => kubernetes::restore_claim(client, &volume, serde_json::from_value(pv)?, objects, &args).await,
+        None => Report::undeleted(&volume, pv),
+    }
 }
 
 /// Retained, so that a second mistake costs nothing.
-fn persistent_volume(volume: &berth::Volume, driver: &str, args: &UndeleteArgs) -> Value {
+fn persistent_volume(volume: &berth::Volume, driver: &str, args: &UndeleteArgs, earlier: Option<&Objects>) -> Value {
     let is_block = volume.kind == "block";
-    let mut pv = json!({
-        "apiVersion": "v1",
-        "kind": "PersistentVolume",
-        "metadata": {"name": volume.id, "annotations": {"pv.kubernetes.io/provisioned-by": driver}},
-        "spec": {
-            "capacity": {"storage": Bytes(volume.size_bytes).to_string()},
-            "accessModes": [args.access_mode],
-            "persistentVolumeReclaimPolicy": "Retain",
-            "storageClassName": args.storage_class,
-            "volumeMode": if is_block { "Block" } else { "Filesystem" },
-            "csi": {"driver": driver, "volumeHandle": volume.id},
-        },
-    });
+    let usual = || {
+        json!({
+            "apiVersion": "v1",
+            "kind": "PersistentVolume",
+            "spec": {"accessModes": [ACCESS_MODES[0]], "storageClassName": "berth"},
+        })
+    };
+    let mut pv = earlier.map_or_else(usual, |objects| json!(objects.volume));
+    pv["metadata"]["name"] = json!(volume.id);
+    pv["metadata"]["annotations"]["pv.kubernetes.io/provisioned-by"] = json!(driver);
+    let spec = &mut pv["spec"];
+    spec["capacity"] = json!({"storage": Bytes(volume.size_bytes).to_string()});
+    spec["persistentVolumeReclaimPolicy"] = json!("Retain");
+    spec["volumeMode"] = json!(if is_block { "Block" } else { "Filesystem" });
+    (spec["csi"]["driver"], spec["csi"]["volumeHandle"]) = (json!(driver), json!(volume.id));
     if !is_block {
-        pv["spec"]["csi"]["fsType"] = json!(volume.kind);
+        spec["csi"]["fsType"] = json!(volume.kind);
     }
     if let Some((namespace, name)) = args.secret.as_ref().and_then(|secret| secret.split_once('/')) {
-        pv["spec"]["csi"]["nodeStageSecretRef"] = json!({"namespace": namespace, "name": name});
+        spec["csi"]["nodeStageSecretRef"] = json!({"namespace": namespace, "name": name});
     }
-    if let Some(class) = &args.attributes_class {
-        pv["spec"]["volumeAttributesClassName"] = json!(class);
-    }
+    args.storage_class.iter().for_each(|class| spec["storageClassName"] = json!(class));
+    args.attributes_class.iter().for_each(|class| spec["volumeAttributesClassName"] = json!(class));
+    args.access_mode.iter().for_each(|mode| spec["accessModes"] = json!([mode]));
     if let Some((namespace, name)) = args.claim.as_ref().unwrap_or(&volume.claim).split_once('/') {
-        pv["spec"]["claimRef"] =
+        spec["claimRef"] =
             json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "namespace": namespace, "name": name});
     }
     match &volume.custody {
         Some(custody) => {
-            pv["spec"]["csi"]["volumeAttributes"] = json!(custody.context);
+            spec["csi"]["volumeAttributes"] = json!(custody.context);
             pv["metadata"]["annotations"][OWNER] = json!(volume.node);
             pv["metadata"]["annotations"][GENERATION] = json!(custody.generation.to_string());
         }
         None => {
-            let term = json!({"matchExpressions": [{"key": TOPOLOGY_KEY, "operator": "In", "values": [volume.node]}]});
-            pv["spec"]["nodeAffinity"] = json!({"required": {"nodeSelectorTerms": [term]}});
+            spec["nodeAffinity"] = json!(pinned_to(&volume.node));
+            // An old copy of a volume that moved does not.
+            spec["csi"].as_object_mut().into_iter().for_each(|csi| _ = csi.remove("volumeAttributes"));
         }
     }
     pv

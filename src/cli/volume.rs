@@ -16,8 +16,8 @@ use super::{
     trash::{self, UndeleteArgs},
 };
 use crate::{
+    messages::{content_source, topology},
     proto::{berth, csi},
-    rpc::{content_source, topology},
     volume::{
         Bytes, DEFAULT_SIZE, ENCRYPTION_KEY, Encryption, IdType, Map, Quoted, filesystem_of, parse_quantity,
         prefixed_filesystem_of, warnings,
@@ -39,10 +39,13 @@ pub enum VolumeCommand {
         /// Only what this node holds, copies that are old or still arriving included
         #[arg(long, value_name = "NAME")]
         node: Option<String>,
+        /// For `kubectl berth`: those of all namespaces, and those that have no claim
+        #[arg(short = 'A', long)]
+        all_namespaces: bool,
     },
     /// Show a volume, its effective parameters and its mounts
     Get(Which),
-    /// Change provisioning, I/O limits, the backup schedule or the standby: all that is named, or nothing
+    /// Change provisioning, I/O limits, the backup schedule, the standby or growth: all that is named, or nothing
     Modify {
         #[command(flatten)]
         which: Which,
@@ -95,7 +98,7 @@ pub enum VolumeCommand {
     },
     /// Delete a volume and its data, or put it in the trash if it has a keepDeletedFor
     Delete(Which),
-    /// Take a volume out of the trash, and print a PersistentVolume for it
+    /// Take a volume out of the trash. `kubectl berth` makes its claim again, and `berth` prints a PersistentVolume
     Undelete(UndeleteArgs),
     /// Erase a volume in the trash now, or a standby by its id
     Purge(Which),
@@ -103,7 +106,7 @@ pub enum VolumeCommand {
 
 #[derive(Args)]
 pub struct Which {
-    /// The volume's name or id
+    /// The volume's name or id, or for `kubectl berth` its claim
     pub volume: String,
 }
 
@@ -153,7 +156,7 @@ pub fn to_map(pairs: impl IntoIterator<Item = (String, String)>) -> Map {
     map
 }
 
-fn size(text: &str) -> Outcome<Bytes> {
+pub fn size(text: &str) -> Outcome<Bytes> {
     Ok(Some(parse_quantity(text)?).filter(|size| *size > 0).map(Bytes).ok_or("it must be above zero")?)
 }
 
@@ -163,12 +166,21 @@ fn at_least(size: Bytes) -> Option<csi::CapacityRange> {
 
 pub async fn run(client: &Client, command: VolumeCommand) -> Outcome<Report> {
     let id = match command {
-        VolumeCommand::List { deleted, standbys, node } => {
+        VolumeCommand::List { deleted, standbys, node, all_namespaces } => {
+            let is_wide = all_namespaces || node.is_some();
+            let kubernetes = client.kubernetes.as_ref();
+            let namespace = kubernetes.and_then(|it| it.namespace_of_list(is_wide));
             let request = berth::ListVolumesRequest { node: node.unwrap_or_default(), ..Default::default() };
-            return Ok(match (deleted, standbys) {
-                (true, _) => Report::trash(&client.list(IdType::Trash, request).await?),
-                (_, true) => Report::standbys(&client.list(IdType::Standby, request).await?),
-                _ => Report::volumes(&client.list(IdType::Volume, request).await?),
+            let list = async |id_type| {
+                let mut all = client.list(id_type, request.clone()).await?;
+                all.retain(|it| namespace.is_none_or(|wanted| it.claim.split('/').next() == Some(wanted)));
+                Outcome::Ok(all)
+            };
+            return Ok(match (deleted, standbys, kubernetes) {
+                (true, ..) => Report::trash(&list(IdType::Trash).await?),
+                (_, true, _) => Report::standbys(&list(IdType::Standby).await?),
+                (.., Some(kubernetes)) => Report::claims(&kubernetes.list_claims(client, namespace, request).await?),
+                _ => Report::volumes(&list(IdType::Volume).await?),
             });
         }
         VolumeCommand::Undelete(args) => return trash::undelete(client, args).await,
@@ -182,7 +194,7 @@ pub async fn run(client: &Client, command: VolumeCommand) -> Outcome<Report> {
         VolumeCommand::Move { which, to } => ownership::move_to(client, &which.volume, to).await?,
         VolumeCommand::Promote(which) => ownership::promote(client, &which.volume).await?,
         VolumeCommand::Delete(which) => {
-            let volume = client.detail(&which.volume).await?.volume.unwrap_or_default();
+            let volume = client.last_known(IdType::Volume, &which.volume).await?;
             answer(client.controller().delete_volume(csi::DeleteVolumeRequest { volume_id: volume.id.clone() }).await)?;
             return Ok(Report::deleted(&volume));
         }

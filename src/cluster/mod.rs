@@ -5,6 +5,7 @@ mod authority;
 mod certificates;
 mod create;
 mod directory;
+mod evacuation;
 mod handshake;
 mod identity;
 mod import;
@@ -33,7 +34,7 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 pub use protocol::{CreateCall, Replacement, Verdict, VerdictKind};
 #[cfg(test)]
 pub use reports::Following;
-pub use reports::{BackupStatus, CopyState, Holding, PoolReport, VolumeReport};
+pub use reports::{BackupStatus, CopyState, Fullness, Holding, PoolReport, VolumeReport};
 pub use tls::{Credentials, Sources};
 use tokio::{sync::mpsc, task::JoinSet, time::timeout};
 
@@ -50,7 +51,9 @@ pub enum RouteError {
     /// The node's own answer, to be passed on as it is.
     #[error(transparent)]
     Verdict(Verdict),
-    #[error("the node {node} cannot be reached: {why}; check its agent with `berth doctor`")]
+    #[error(
+        "the node {node} cannot be reached: {why}; check its agent with `berth doctor`, or run `berth forget {node}` if it is gone for good"
+    )]
     Unreachable { node: Location, why: String },
     #[error("the controller has not heard from {0}; try again, and see `berth doctor` if that lasts")]
     Unheard(String),
@@ -70,6 +73,10 @@ pub enum RouteError {
     NotFound(IdType),
     #[error("this needs the Kubernetes API; run it against the controller of a Kubernetes cluster")]
     OnlyWithKubernetes,
+    #[error("the node cannot be forgotten: {0}")]
+    CannotForget(&'static str),
+    #[error("it cannot be evacuated: {0}")]
+    CannotEvacuate(String),
 }
 
 impl RouteError {

@@ -38,6 +38,8 @@ pub struct VolumeReport {
     pub claim: String,
     pub cluster: String,
     pub source: Option<VolumeId>,
+    /// What an evacuation has copied it from.
+    pub replaces: Option<Box<VolumeId>>,
     pub group: Option<Box<Group>>,
     pub deleted: Option<Box<Deleted>>,
     pub cost: Option<Box<SnapshotCost>>,
@@ -101,6 +103,7 @@ pub struct BackupStatus {
     /// Of a snapshot: the backup that is made from it.
     pub serves: Option<BackupId>,
     pub is_unknown_to_store: bool,
+    pub is_sent: bool,
 }
 
 #[derive(Clone)]
@@ -231,6 +234,13 @@ pub struct PoolReport {
     pub sector_sizes: Option<Vec<SectorSize>>,
     pub kernel: Option<KernelVersion>,
     pub figures: PoolFigures,
+}
+
+/// A mounted filesystem, as of one moment.
+pub struct Fullness {
+    pub id: VolumeId,
+    pub size: Bytes,
+    pub used_percent: u8,
 }
 
 /// All that has changed on a node since its last update.

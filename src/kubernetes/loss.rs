@@ -27,6 +27,8 @@ pub struct Losses {
     pub client: Client,
     pub cluster: Arc<Cluster>,
     pub caches: Arc<Caches>,
+    /// The controller's own.
+    pub namespace: String,
     pub lost_after: Duration,
     pub started: Instant,
     /// By the digest of the node's name, which is all that an id tells. With the first read that found it gone.
@@ -61,7 +63,7 @@ impl Losses {
         state.down_since.filter(|_| state.link.is_none()).map(|since| since.elapsed())
     }
 
-    async fn nodes_in_service(&self) -> Result<HashSet<Digest>, ApiError> {
+    pub(super) async fn nodes_in_service(&self) -> Result<HashSet<Digest>, ApiError> {
         let mut found = HashSet::new();
         let note = |node: Node| {
             let host = Host::of(node);

@@ -8,8 +8,11 @@ mod caches;
 mod chores;
 mod discovery;
 mod events;
+mod forgetting;
+mod growth;
 mod guard;
 mod identity;
+mod infeasible;
 mod loss;
 mod metadata_service;
 mod meters;
@@ -23,14 +26,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use admission::Webhook;
-use admission::{Admission, Placer};
+use admission::{Admission, NewClaims, Placer};
+pub use admission::{EvacuationAction, EvacuationStep, Webhook};
 pub use api::{ApiError, connect};
 pub use authority::{AuthorityOptions, Keeper};
 use caches::Caches;
-pub use caches::{GENERATION, OWNER};
 pub use discovery::{ServiceName, discover};
 use events::Events;
+use growth::Grower;
 use guard::Guards;
 use kube::Client;
 use loss::Losses;
@@ -67,6 +70,9 @@ pub struct Kubernetes {
     pub admission: Arc<Admission>,
     pub standbys: Arc<Standbys>,
     pub sweeper: Arc<Sweeper>,
+    pub placer: Arc<Placer>,
+    pub new_claims: Arc<NewClaims>,
+    pub losses: Arc<Losses>,
     client: Client,
     caches: Arc<Caches>,
     identity: Arc<OnceLock<String>>,
@@ -84,6 +90,7 @@ impl Kubernetes {
             client: client.clone(),
             cluster: cluster.clone(),
             caches: caches.clone(),
+            namespace: namespace.clone(),
             lost_after,
             started: Instant::now(),
             suspects: Default::default(),
@@ -112,7 +119,9 @@ impl Kubernetes {
             caches: caches.clone(),
             owners: owners.clone(),
             several_zones: Default::default(),
+            classes: Default::default(),
         });
+        let new_claims = Arc::new(NewClaims::new(placer.clone(), events.clone()));
         let help = "Changes of owner: moved with the data, promoted with that of a standby, or replaced without";
         let ownership = Arc::new(Ownership {
             cluster: cluster.clone(),
@@ -142,7 +151,7 @@ impl Kubernetes {
         let admission = Arc::new(Admission {
             client: client.clone(),
             caches: caches.clone(),
-            placer,
+            placer: placer.clone(),
             events: events.clone(),
             namespace: namespace.clone(),
             durations: admission::durations(registry),
@@ -159,6 +168,12 @@ impl Kubernetes {
             options: sweeps,
             meters: sweep::Meters::new(registry),
         });
+        let help = "Requests of claims past their growAt: raised, or refused by the API server";
+        let raised = meters::counters(registry, "claim_growths", help, "outcome", &["raised", "refused"]);
+        let (its_cluster, its_caches) = (cluster.clone(), caches.clone());
+        let grower =
+            Grower { client: client.clone(), cluster: its_cluster, caches: its_caches, events: events.clone(), raised };
+        tokio::spawn(grower.run());
         tokio::spawn(backups::report(cluster.clone(), caches.clone(), events));
         let upkeep = Upkeep {
             cluster,
@@ -168,13 +183,15 @@ impl Kubernetes {
             guards,
             standbys: standbys.clone(),
             admission: admission.clone(),
+            new_claims: new_claims.clone(),
             chores: Default::default(),
         };
         tokio::spawn(identity::learn(client.clone(), identity.clone()));
-        tokio::spawn(losses.watch());
+        tokio::spawn(losses.clone().watch());
+        tokio::spawn(losses.clone().follow_orders());
         tokio::spawn(Arc::new(upkeep).run());
         tokio::spawn(sweeper.clone().run(namespace, driver_name));
-        Arc::new(Self { ownership, admission, standbys, sweeper, client, caches, identity })
+        Arc::new(Self { ownership, admission, standbys, sweeper, placer, new_claims, losses, client, caches, identity })
     }
 
     pub fn identity(&self) -> Option<&str> {

@@ -1,4 +1,4 @@
-//! What no call asks for: ending half-done moves, setting old copies aside, standbys, guards, and stale pods.
+//! What no call asks for: ending half-done moves, setting old copies aside, standbys, guards, stale pods and claims.
 //!
 //! Every controller does all of it. Each step is a compare-and-swap or can be repeated.
 
@@ -10,10 +10,11 @@ use std::{
 
 use super::{
     OwnershipError,
-    admission::{Admission, Plan},
+    admission::{Admission, NewClaims, Plan},
     caches::{Caches, Pv},
     chores::Chores,
     guard::Guards,
+    infeasible,
     ownership::{Goal, Owners, Ownership},
     standby::Standbys,
 };
@@ -37,11 +38,22 @@ pub struct Upkeep {
     pub guards: Option<Arc<Guards>>,
     pub standbys: Arc<Standbys>,
     pub admission: Arc<Admission>,
+    pub new_claims: Arc<NewClaims>,
     pub chores: Chores,
 }
 
 impl Upkeep {
+    async fn tend_claims(self: Arc<Self>) {
+        let mut stranded = HashSet::new();
+        loop {
+            tokio::time::sleep(TICK).await;
+            self.new_claims.tend(&mut stranded).await;
+            infeasible::clear_all(&self.owners.client, &self.caches).await;
+        }
+    }
+
     pub async fn run(self: Arc<Self>) {
+        tokio::spawn(self.clone().tend_claims());
         let (mut stale_pods, mut unused_since) = (HashSet::new(), HashMap::new());
         for tick in 0u64.. {
             tokio::time::sleep(TICK).await;

@@ -15,6 +15,8 @@ use crate::volume::{LimitKind, Limits};
 /// kubelet's, under each cgroup driver and inside kind, then Nomad's.
 const USUAL_NAMES: [&str; 6] =
     ["kubepods.slice", "kubepods", "kubelet.slice/kubelet-kubepods.slice", "kubelet/kubepods", "nomad.slice", "nomad"];
+/// Docker keeps its containers outside Nomad's cgroup: in the first with its systemd driver, and else in the second.
+const DOCKER_NAMES: [&str; 2] = ["system.slice", "docker"];
 const V2_FILE: &str = "io.max";
 
 /// A cgroup's path below the hierarchy's root.
@@ -61,6 +63,8 @@ pub enum Version {
 pub struct Hierarchy {
     pub version: Version,
     root: PathBuf,
+    /// Whether this process is one of its tasks.
+    is_under_nomad: bool,
 }
 
 fn v1_file(kind: LimitKind) -> &'static str {
@@ -80,14 +84,21 @@ impl Hierarchy {
         let v1 = mounts.iter().find(|mount| mount.fs_type == "cgroup" && mount.has_superblock_option("blkio"));
         let v2 = mounts.iter().find(|mount| mount.fs_type == "cgroup2");
         let (mount, version) = v1.map(|mount| (mount, Version::V1)).or(v2.map(|mount| (mount, Version::V2)))?;
-        Some(Self { version, root: mount.path.clone() })
+        Some(Self { version, root: mount.path.clone(), is_under_nomad: std::env::var_os("NOMAD_ALLOC_ID").is_some() })
     }
 
-    pub fn workloads(&self, named: Option<&CgroupName>) -> Result<Vec<PathBuf>, Unenforceable> {
-        let mut found = match named {
-            Some(name) => vec![self.root.join(&name.0)],
-            None => USUAL_NAMES.iter().map(|name| self.root.join(name)).filter(|dir| dir.is_dir()).collect(),
+    pub fn workloads(&self, named: &[CgroupName]) -> Result<Vec<PathBuf>, Unenforceable> {
+        let present = |names: &[&str]| -> Vec<_> {
+            names.iter().map(|name| self.root.join(name)).filter(|dir| dir.is_dir()).collect()
         };
+        let mut found: Vec<_> = named.iter().map(|name| self.root.join(&name.0)).collect();
+        if named.is_empty() {
+            found = present(&USUAL_NAMES);
+            // Nomad may make its own only with its first task that is no container.
+            if self.is_under_nomad || found.iter().any(|dir| dir.ends_with("nomad.slice") || dir.ends_with("nomad")) {
+                found.extend(present(&DOCKER_NAMES));
+            }
+        }
         let first = found.first().cloned().ok_or_else(|| Unenforceable::NotFound(self.root.clone()))?;
         found.retain(|dir| dir.join(self.files()[0]).exists());
         match found.is_empty() {
@@ -145,4 +156,25 @@ pub fn walk(cgroup: &Path, visit: &mut impl FnMut(&Path) -> Result<(), SysError>
     entries
         .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
         .try_for_each(|child| walk(&child.path(), visit))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn dockers_cgroups_count_only_beside_nomad() {
+        let root = tempfile::tempdir().unwrap();
+        let add = |name: &str| {
+            fs::create_dir(root.path().join(name)).and_then(|()| fs::write(root.path().join(name).join(V2_FILE), ""))
+        };
+        let names = |is_under_nomad| {
+            let all = Hierarchy { version: Version::V2, root: root.path().into(), is_under_nomad }.workloads(&[]);
+            Vec::from_iter(all.unwrap_or_default().iter().map(|dir| dir.file_name().unwrap().to_owned()))
+        };
+        add("system.slice").unwrap();
+        assert_eq!((names(false), names(true)), (vec![], vec!["system.slice".into()]));
+        add("nomad.slice").and(add("docker")).unwrap();
+        assert_eq!(names(false), ["nomad.slice", "system.slice", "docker"]);
+    }
 }

@@ -4,7 +4,7 @@ use std::{
     fs::File,
     io::{self, BufRead, BufReader, Read, Seek, Write},
     os::unix::process::CommandExt,
-    process::{Command, Stdio},
+    process::{Child, Command, Stdio},
     sync::mpsc,
     thread,
     time::Duration,
@@ -41,6 +41,29 @@ pub fn is_on_path(program: &str) -> bool {
 /// Returns what the program printed, on both streams.
 pub fn run(command: &mut Command, deadline: Duration) -> Result<String, CommandError> {
     execute(command.stdin(Stdio::null()), deadline, None)
+}
+
+/// A program that is killed when this is dropped, or when the thread that started it ends.
+pub struct Running(Child);
+
+impl Running {
+    pub fn start(command: &mut Command) -> Result<Self, SysError> {
+        sys::die_with_spawner(command);
+        let child = command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
+        child.map(Self).doing(|| format!("run {}", command.get_program().display()))
+    }
+
+    /// What it has complained of, once it has ended.
+    pub fn outcome(&mut self) -> Option<String> {
+        self.0.try_wait().ok()??;
+        Some(self.0.stderr.take().and_then(|output| io::read_to_string(output).ok()).unwrap_or_default())
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and(self.0.wait());
+    }
 }
 
 /// `input` must fit into a pipe, which unlike a file is never swapped out.

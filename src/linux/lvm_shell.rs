@@ -29,7 +29,7 @@ pub const LOCK_DIR: &str = "/run/lock/lvm";
 /// With asynchronous I/O each command ends in a 30 ms wait. udev is left out, since there may be none.
 /// `--devices` would be simpler than a filter, but a second command with it crashes LVM 2.03.16.
 const SETTINGS: &str = r#"
-global { use_aio=0 notify_dbus=0 units="b" suffix=0 }
+global { use_aio=0 use_lvmpolld=0 notify_dbus=0 units="b" suffix=0 }
 activation { udev_sync=0 udev_rules=0 monitoring=0 }
 backup { backup=0 archive=0 }
 allocation { wipe_signatures_when_zeroing_new_lvs=0 }
@@ -110,7 +110,8 @@ impl LvmShell {
         Err(io::Error::other(errors.join(" "))).doing(running)
     }
 
-    fn start(&self) -> Result<Process, SysError> {
+    /// Another `lvm` with the same settings, for a command that the shell cannot wait for.
+    pub fn command(&self) -> Result<Command, SysError> {
         let accepted: String = self.devices.iter().map(|path| format!("\"a|^{}$|\",", path.display())).collect();
         let (path, settings) =
             (self.dir.join("lvm.conf"), format!("{SETTINGS}global_filter=[{accepted}\"r|.*|\"] }}\n"));
@@ -121,8 +122,13 @@ impl LvmShell {
         }
         let mut lvm = Command::new("lvm");
         lvm.env("LVM_SYSTEM_DIR", &self.dir).env("LC_ALL", "C").env_remove("HOME").process_group(0);
+        Ok(lvm)
+    }
+
+    fn start(&self) -> Result<Process, SysError> {
         // It is not killed with Berth: it finishes its command, and then finds its input closed.
-        let mut child = lvm
+        let mut child = self
+            .command()?
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::null())

@@ -24,6 +24,7 @@ pub mod mapper;
 pub mod mount;
 mod mount_flags;
 mod mountinfo;
+pub mod nvme;
 pub mod stack;
 mod sys;
 pub mod thin_map;

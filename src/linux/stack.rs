@@ -50,6 +50,24 @@ pub(super) fn volume_under(name: &str) -> Result<Option<VolumeId>, SysError> {
     Ok(None)
 }
 
+/// The names of the devices at the bottom of what a device or directory lies on. A loop device counts as one.
+pub(super) fn disks_under(place: &Path) -> Vec<String> {
+    let name_of = |path: &Path| Some(path.canonicalize().ok()?.strip_prefix("/dev").ok()?.to_str()?.to_owned());
+    let mounted = || {
+        let table = MountTable::read().ok()?;
+        let mount = table.holding(&place.canonicalize().ok()?)?;
+        device::name_of(&mount.device.to_string()).ok().or_else(|| name_of(&mount.source))
+    };
+    let (mut open, mut disks) = (Vec::from_iter(name_of(place).or_else(mounted)), Vec::new());
+    while let Some(name) = open.pop() {
+        match (!attribute(&name, "loop").exists()).then(|| below(&name).ok()).flatten() {
+            Some(lower) if !lower.is_empty() => open.extend(lower),
+            _ => disks.push(name),
+        }
+    }
+    disks
+}
+
 /// What a volume's device passes its requests to.
 pub enum Backing {
     File(PathBuf),

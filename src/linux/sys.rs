@@ -97,6 +97,41 @@ pub fn loop_set_status(device: &File, mut info: LoopInfo) -> Result<()> {
     unsafe { ioctl(device, 0x4C04, &mut info) }
 }
 
+/// `struct nvme_passthru_cmd`.
+#[repr(C)]
+#[derive(Default)]
+struct NvmeCommand {
+    opcode: u8,
+    flags_and_reserved: [u8; 3],
+    namespace: u32,
+    unused: [u64; 2],
+    address: u64,
+    metadata_length: u32,
+    data_length: u32,
+    dword_10: u32,
+    rest: [u32; 7],
+}
+
+const _: () = assert!(size_of::<NvmeCommand>() == 72);
+
+pub fn nvme_smart_log(disk: &File) -> Result<[u8; 512]> {
+    const GET_LOG_PAGE: u8 = 2;
+    const SMART: u32 = 2;
+    const RETAIN_EVENT: u32 = 1 << 15;
+    let mut log = [0; 512];
+    let mut command = NvmeCommand {
+        opcode: GET_LOG_PAGE,
+        namespace: u32::MAX,
+        address: log.as_mut_ptr().expose_provenance() as u64,
+        data_length: 512,
+        // The length is in dwords, less one.
+        dword_10: 127 << 16 | RETAIN_EVENT | SMART,
+        ..Default::default()
+    };
+    // SAFETY: NVME_IOCTL_ADMIN_CMD takes this struct, and writes `data_length` bytes to `log`, which outlives the call.
+    unsafe { ioctl(disk, request_code_readwrite!(b'N', 0x41, size_of::<NvmeCommand>()), &mut command) }.map(|()| log)
+}
+
 pub const EXTENTS_PER_CALL: u32 = 128;
 
 #[repr(C)]

@@ -28,13 +28,13 @@ const RECHECK_MILLISECONDS: u16 = 1000;
 
 pub struct Throttle {
     hierarchy: Option<Hierarchy>,
-    named: Option<CgroupName>,
+    named: Vec<CgroupName>,
     rules: Mutex<HashMap<DeviceNumber, Limits>>,
     has_rules: Condvar,
 }
 
 impl Throttle {
-    pub fn start(named: Option<CgroupName>) -> Result<Arc<Self>, SysError> {
+    pub fn start(named: Vec<CgroupName>) -> Result<Arc<Self>, SysError> {
         let hierarchy = Hierarchy::find(&MountTable::read()?);
         let throttle = Arc::new(Self { hierarchy, named, rules: Mutex::default(), has_rules: Condvar::new() });
         let followed = throttle.clone();
@@ -47,7 +47,7 @@ impl Throttle {
 
     fn workloads(&self) -> Result<(&Hierarchy, Vec<PathBuf>), Unenforceable> {
         let hierarchy = self.hierarchy.as_ref().ok_or(Unenforceable::NoHierarchy)?;
-        Ok((hierarchy, hierarchy.workloads(self.named.as_ref())?))
+        Ok((hierarchy, hierarchy.workloads(&self.named)?))
     }
 
     pub fn can_enforce(&self, limit: NonZeroU64) -> Result<(), Unenforceable> {

@@ -6,7 +6,7 @@ use nix::errno::Errno;
 
 use crate::{
     linux::{SysError, filesystem::FormatError, mount::MountError},
-    pool::{OpenError, PoolError},
+    pool::{OpenError, PoolError, RemovalError},
     store::StoreError,
     volume::{
         AccessType, Bytes, Filesystem, IdType, Location, Misfit, Mismatch, Owner, ParameterError, PassphraseError,
@@ -154,6 +154,8 @@ pub enum NodeError {
     // Any of those.
     #[error(transparent)]
     Store(#[from] StoreError),
+    #[error(transparent)]
+    Removal(#[from] RemovalError),
 
     // Something failed, and was undone.
     #[error(transparent)]

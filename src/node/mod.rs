@@ -47,7 +47,7 @@ pub struct NodeConfig {
     pub stores: Stores,
     /// Holds what must be known while a pool's disk is away.
     pub state_dir: PathBuf,
-    pub workload_cgroup: Option<CgroupName>,
+    pub workload_cgroups: Vec<CgroupName>,
     pub longest_freeze: Duration,
     pub linear_mapping: bool,
     /// How long a half-made copy, or the snapshot behind one, waits for its caller.
@@ -111,7 +111,7 @@ impl Node {
             uses: UseBook::open(config.state_dir.join("mounts"))?,
             inspections: Locks::default(),
             overdue: Default::default(),
-            throttle: Throttle::start(config.workload_cgroup)?,
+            throttle: Throttle::start(config.workload_cgroups)?,
             freezer,
             jobs: Jobs::default(),
             backups: Backups::new(config.stores),

@@ -142,6 +142,28 @@ pub enum PoolError {
     System(#[from] SysError),
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum RemovalOrder {
+    Start,
+    Watch,
+    Cancel,
+}
+
+/// How far the emptying of a disk has got.
+pub struct Removal {
+    pub remaining: Bytes,
+    /// Why it does not go on right now.
+    pub obstacle: Option<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum RemovalError {
+    #[error("the disk cannot be removed: {0}")]
+    Refused(String),
+    #[error(transparent)]
+    System(#[from] SysError),
+}
+
 /// Fills a new volume's zeroed space, given its path, and notes in its record what it has learnt.
 pub type Prepare<'a> = &'a dyn Fn(&Path, &mut Volume) -> Result<(), PoolError>;
 
@@ -172,6 +194,13 @@ pub trait Disks {
     /// Brings up to date what `space` is too hurried to measure.
     fn remeasure(&self, _thoroughly: bool) {}
     fn footprint(&self, id: VolumeId) -> Result<Footprint, SysError>;
+
+    /// Its devices, or its directory.
+    fn places(&self) -> Vec<PathBuf>;
+    /// No removal starts that would leave less than `least_size`. `None` if it is another's.
+    fn remove_disk(&self, _disk: &Path, _least_size: Bytes, _: RemovalOrder) -> Result<Option<Removal>, RemovalError> {
+        Ok(None)
+    }
 }
 
 /// Which volumes exist.

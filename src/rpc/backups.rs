@@ -63,6 +63,7 @@ pub fn status(record: &Volume, activity: Option<BackupActivity>) -> Option<berth
         failure: failure.unwrap_or_default(),
         serves: record.backup.as_ref().map(|note| note.id.to_string()).unwrap_or_default(),
         unknown_to_store: record.backup.as_ref().is_some_and(|note| note.stage == BackupStage::Cut),
+        sent: record.backup.as_ref().is_some_and(|note| note.stage == BackupStage::Stored),
     };
     Some(status).filter(|status| *status != berth::BackupStatus::default())
 }

@@ -11,7 +11,7 @@ use super::{certificate, reply};
 use crate::{
     cluster::{Cluster, Credentials, Directory, VolumeReport},
     kubernetes::standby_age,
-    linux::Counters,
+    linux::{Counters, nvme::Wear},
     node::{Checkup, Node, PoolReport, Reading, Summary, Traffic},
     proto::berth,
     store::Stores,
@@ -111,7 +111,10 @@ fn volume_gauges(encoder: &mut DescriptorEncoder, all: &[Reading]) -> fmt::Resul
     gauge(("volume_encrypted", "1 if it is encrypted"), |it| Some(it.summary.record.as_ref()?.is_encrypted().into()))?;
     gauge(("volume_size_bytes", "The volume's size"), |it| Some(it.summary.size.0))?;
     gauge(("volume_allocated_bytes", "What it takes on the disk"), |it| Some(it.allocated.0))?;
-    gauge(("volume_used_bytes", "What its mounted filesystem holds"), |it| Some(it.used?.0))?;
+    gauge(("volume_used_bytes", "What its mounted filesystem holds"), |it| Some(it.fullness?.used.0))?;
+    gauge(("volume_growth_stopped", "1 while it is past growAt, and its cap or its pool stops it"), |it| {
+        it.summary.record.as_ref()?.settings.growth.is_on().then_some(it.growth_stop.is_some().into())
+    })?;
     gauge(("volume_abnormal", "1 while it has a problem"), |it| Some(it.summary.problem.is_some().into()))?;
     gauge(("volume_repair_timestamp_seconds", "When its filesystem was last repaired"), |it| {
         Some(it.summary.record.as_ref()?.filesystem.last_repair.as_ref()?.unix_seconds)
@@ -143,6 +146,23 @@ fn volume_gauges(encoder: &mut DescriptorEncoder, all: &[Reading]) -> fmt::Resul
     Ok(())
 }
 
+fn wear_metrics(encoder: &mut DescriptorEncoder, node: &Location, all: &[(PoolName, Wear)]) -> fmt::Result {
+    let labels = |pool: &PoolName, wear: &Wear| {
+        let (disk, serial) = (wear.disk.display().to_string(), wear.serial.clone());
+        vec![("node", node.to_string()), ("pool", pool.to_string()), ("disk", disk), ("serial", serial)]
+    };
+    let mut metric = |kind, about, value: fn(&Wear) -> u64| {
+        emit(encoder, kind, about, all.iter().map(|(pool, wear)| (labels(pool, wear), value(wear))))
+    };
+    metric(MetricType::Gauge, ("disk_life_used_percent", "Of an NVMe disk's rated life"), |it| it.used_percent.into())?;
+    metric(MetricType::Gauge, ("disk_spare_percent", "Its spare blocks that are left"), |it| it.spare_percent.into())?;
+    metric(MetricType::Gauge, ("disk_critical_warning", "The bits of its own warning, or 0"), |it| {
+        it.critical_warning.into()
+    })?;
+    metric(MetricType::Counter, ("disk_written_bytes", "In all its life"), |it| it.written_bytes)?;
+    metric(MetricType::Counter, ("disk_media_errors", "Data that it could not recover"), |it| it.media_errors)
+}
+
 fn store_counters(encoder: &mut DescriptorEncoder, stores: &Stores) -> fmt::Result {
     let all = || stores.iter().map(|store| (vec![("store", store.spec.name.to_string())], store.meters()));
     let bytes = all().flat_map(|(labels, it)| {
@@ -171,10 +191,12 @@ fn directed(volume: &Volume, values: [Option<u64>; 2]) -> impl Iterator<Item = (
 
 impl Collector for NodeMetrics {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let Checkup { pools, volumes, abnormal_copies, unfinished } = self.0.checkup();
+        let Checkup { pools, volumes, copies, wear, unfinished } = self.0.checkup();
         self.pools(&mut encoder, pools)?;
         volume_gauges(&mut encoder, &volumes)?;
-        let snapshots = abnormal_copies.iter().filter(|it| it.id.id_type() == IdType::Snapshot);
+        wear_metrics(&mut encoder, &self.0.location, &wear)?;
+        let snapshots = copies.iter().map(|it| &it.summary);
+        let snapshots = snapshots.filter(|it| it.id.id_type() == IdType::Snapshot && it.problem.is_some());
         let about = ("snapshot_abnormal", "1 for each snapshot that has a problem");
         emit(&mut encoder, MetricType::Gauge, about, snapshots.map(|it| (labels_of_any(it), 1)))?;
         let left = unfinished.iter().filter_map(|it| Some((labels_of(it), it.state().progress()?)));

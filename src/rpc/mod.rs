@@ -25,8 +25,8 @@ pub use csi::{identity::DriverName, routed::Routed};
 pub use metrics::{CertificateMetrics, ClusterMetrics, NodeMetrics};
 pub use peer::transfer::Transfers;
 use peer::{agent, consent};
-pub use reply::{check, content_source, disk, topology};
-pub use socket::Endpoint;
+pub use reply::{check, disk};
+pub use socket::serve_on_loopback;
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 

@@ -8,21 +8,15 @@ use std::{
 use super::{backups, page::Listed};
 use crate::{
     linux::{Counters, filesystem},
-    node::{Check, Detail, FilesystemReport, Offer, PoolReport, PoolState, Summary, Traffic},
+    messages::{content_source, topology},
+    node::{Check, Detail, FilesystemReport, Offer, PoolReport, PoolState, Reading, Summary, Traffic},
     pool::Verdict,
     proto::{
         berth,
         csi::{self, controller_service_capability as capability},
     },
-    volume::{
-        BackupId, Bytes, Cause, Encryption, IdType, Location, Map, Provisioning, Repair, Standby, State, TOPOLOGY_KEY,
-        Volume, VolumeId,
-    },
+    volume::{Bytes, Cause, Encryption, Location, Map, Provisioning, Repair, Standby, State, Volume},
 };
-
-pub fn topology(node: &str) -> csi::Topology {
-    csi::Topology { segments: [(TOPOLOGY_KEY.into(), node.into())].into() }
-}
 
 /// A volume with no topology gets a PersistentVolume with no node affinity.
 pub fn volume(known: berth::Volume) -> csi::Volume {
@@ -33,17 +27,6 @@ pub fn volume(known: berth::Volume) -> csi::Volume {
         content_source: content_source(known.source),
         volume_id: known.id,
     }
-}
-
-/// `None` for what is no id.
-pub fn content_source(id: String) -> Option<csi::VolumeContentSource> {
-    use csi::volume_content_source::{SnapshotSource, Type, VolumeSource};
-    let id_type = id.parse::<BackupId>().map(|_| IdType::Snapshot).or(id.parse().map(|id: VolumeId| id.id_type()));
-    let source = match id_type.ok()? {
-        IdType::Snapshot => Type::Snapshot(SnapshotSource { snapshot_id: id }),
-        _ => Type::Volume(VolumeSource { volume_id: id }),
-    };
-    Some(csi::VolumeContentSource { r#type: Some(source) })
 }
 
 pub fn snapshot(known: berth::Volume) -> csi::Snapshot {
@@ -172,6 +155,7 @@ pub fn record(record: &Volume) -> berth::Volume {
         ailments: Vec::new(),
         stored: None,
         standby: None,
+        replaces: record.replaces.as_ref().map(|it| it.id.into()).unwrap_or_default(),
         backups: backups::status(record, None),
         needs: record.needs.into(),
         rounding_bytes: record.capacity().minus(record.restore_size()).0,
@@ -243,6 +227,7 @@ pub fn detail(detail: Detail) -> berth::VolumeDetail {
         pending_growth: record.as_ref().filter(|record| record.pending_growth().is_some()).map(growth),
         last_repair: repair.map(|Repair { unix_seconds, summary }| berth::Repair { unix_seconds, summary }),
         warnings: record.as_deref().map(Volume::warnings).unwrap_or_default(),
+        objects: record.as_ref().and_then(|record| record.objects.as_deref()).unwrap_or_default().into(),
         allocated_bytes: detail.allocated.0,
         devices: devices.collect(),
         mounts: mounts.collect(),
@@ -296,6 +281,17 @@ pub fn pool(node: &Location, PoolReport { spec, state }: PoolReport) -> berth::P
 pub fn traffic(Traffic { volume, counters }: Traffic) -> berth::traffic_list::Entry {
     let Counters { reads, writes, read_bytes, written_bytes, .. } = counters;
     berth::traffic_list::Entry { volume: Some(record(&volume)), reads, writes, read_bytes, written_bytes }
+}
+
+pub fn usage(node: &Location, Reading { summary, allocated, fullness, .. }: Reading) -> berth::usage_list::Entry {
+    berth::usage_list::Entry {
+        id: summary.id.into(),
+        node: node.to_string(),
+        size_bytes: summary.size.0,
+        allocated_bytes: allocated.0,
+        used_bytes: fullness.map(|it| it.used.0),
+        used_percent: fullness.and_then(|it| it.percent).map(u32::from),
+    }
 }
 
 pub fn check(node: &str, Check { subject, level, finding, remedy }: Check) -> berth::examination::Check {

@@ -4,6 +4,7 @@ use super::{call::MOST_IN_FLIGHT, peer::transfer::TicketSource};
 use crate::{
     linux::{BadMountFlags, MountFlags},
     node::{BackupRequest, BadPath, Capability, MountPoint},
+    objects::LARGEST_OBJECTS,
     proto::berth,
     proto::csi::{
         self,
@@ -29,6 +30,8 @@ pub enum RequestError {
     Negative(&'static str),
     #[error("{0} exceed {MOST_MAP_BYTES} bytes; shorten or drop some")]
     TooLarge(&'static str),
+    #[error("objects exceed {LARGEST_OBJECTS} bytes; drop their annotations")]
+    ObjectsTooLarge,
     #[error(transparent)]
     Name(#[from] BadName),
     #[error(transparent)]
@@ -143,6 +146,19 @@ pub fn ticket(ticket: &berth::Ticket) -> Result<(TicketSource, Shape, Version)> 
 /// That of something in the trash, or of a standby.
 pub fn purged(text: &str) -> Result<VolumeId> {
     VolumeId::parse_as(IdType::Standby, text).map_or_else(|| id_of(IdType::Trash, text), Ok)
+}
+
+pub fn volume_or_snapshot(text: &str) -> Result<VolumeId> {
+    VolumeId::parse_as(IdType::Snapshot, text).map_or_else(|| id(text), Ok)
+}
+
+/// The volume, its claim, and the objects if there are any.
+pub fn claim_note(request: &berth::NoteClaimRequest) -> Result<(VolumeId, String, Option<Box<str>>)> {
+    if request.objects.len() > LARGEST_OBJECTS || request.claim.len() > MOST_MAP_BYTES {
+        return Err(RequestError::ObjectsTooLarge);
+    }
+    let objects = Some(request.objects.as_str()).filter(|objects| !objects.is_empty()).map(Into::into);
+    Ok((id(&request.volume)?, required("claim", &request.claim)?.into(), objects))
 }
 
 /// Call it last: a missing field outranks an absent volume.

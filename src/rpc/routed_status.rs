@@ -13,7 +13,7 @@ pub fn route_code(error: &RouteError) -> Code {
         Busy => Code::Aborted,
         NoNode(_) | Unfit { .. } => Code::ResourceExhausted,
         NotFound(_) => Code::NotFound,
-        OnlyWithKubernetes | NoStore(_) => Code::FailedPrecondition,
+        OnlyWithKubernetes | NoStore(_) | CannotForget(_) | CannotEvacuate(_) => Code::FailedPrecondition,
     }
 }
 
@@ -21,12 +21,14 @@ pub fn ownership_code(error: &OwnershipError) -> Code {
     use OwnershipError::*;
     match error {
         Route(error) => route_code(error),
-        Api(_) | OwnerAway { .. } | OwnerLost { .. } | StandbyAway { .. } | RoundStopped(_) => Code::Unavailable,
+        Api(_) | OwnerAway { .. } | OwnerLost { .. } | StandbyAway { .. } | RoundStopped(_) | ClaimIsPending(_) => {
+            Code::Unavailable
+        }
         Contended => Code::Aborted,
         Deleted | Missing(_) => Code::NotFound,
         NoPersistentVolume | Pinned | Unreplaceable(_) | UsedBy(_) | Draining(_) | NotLost(_) | NoStandby => {
             Code::FailedPrecondition
         }
-        CannotMove(_) => Code::ResourceExhausted,
+        CannotMove(_) | NoRoomForPod { .. } => Code::ResourceExhausted,
     }
 }

@@ -1,35 +1,32 @@
-//! The Unix socket that CSI is served on.
+//! The Unix socket that CSI is served on, and the port that `kubectl berth` forwards to.
 
 use std::{
-    fmt, fs,
+    fs,
     os::unix::fs::{FileTypeExt, MetadataExt},
-    path::{Path, PathBuf},
-    str::FromStr,
+    path::PathBuf,
 };
 
 use nix::{
     errno::Errno,
     sys::stat::{Mode, fchmod},
 };
-use tokio::net::UnixSocket;
+use tokio::net::{TcpListener, UnixSocket};
 use tokio_stream::wrappers::UnixListenerStream;
 use tokio_util::sync::CancellationToken;
-use tonic::{service::Routes, transport::Server};
+use tonic::{
+    service::Routes,
+    transport::{Server, server::TcpIncoming},
+};
 
-use crate::linux::{Doing, SysError, durable};
+use crate::{
+    endpoint::Endpoint,
+    linux::{Doing, SysError, durable},
+};
 
-const LONGEST_PATH: usize = 107;
 const BACKLOG: u32 = 1024;
-
-#[derive(Clone, Debug)]
-pub struct Endpoint(PathBuf);
 
 #[derive(Debug, thiserror::Error)]
 pub enum SocketError {
-    #[error("an endpoint is a Unix socket, written as unix://PATH")]
-    Scheme,
-    #[error("a socket's path has at most {LONGEST_PATH} bytes")]
-    TooLong,
     #[error("another process is serving {0}")]
     InUse(Endpoint),
     #[error("{0:?} exists and is not a socket")]
@@ -40,31 +37,7 @@ pub enum SocketError {
     Transport(#[from] tonic::transport::Error),
 }
 
-impl FromStr for Endpoint {
-    type Err = SocketError;
-
-    fn from_str(text: &str) -> Result<Self, SocketError> {
-        let path =
-            text.strip_prefix("unix://").or(text.strip_prefix("unix:")).or(text.starts_with('/').then_some(text));
-        match path {
-            None | Some("") => Err(SocketError::Scheme),
-            Some(path) if path.len() > LONGEST_PATH => Err(SocketError::TooLong),
-            Some(path) => Ok(Self(path.into())),
-        }
-    }
-}
-
-impl fmt::Display for Endpoint {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "unix://{}", self.0.display())
-    }
-}
-
 impl Endpoint {
-    pub fn path(&self) -> &Path {
-        &self.0
-    }
-
     /// Serves until `stop`, and then until the open connections end.
     pub async fn serve(&self, routes: Routes, stop: CancellationToken) -> Result<(), SocketError> {
         let path = self.path();
@@ -101,5 +74,13 @@ impl Endpoint {
             Err(error) if error.is(Errno::ECONNREFUSED) => Ok(fs::remove_file(path).at("remove", path)?),
             Err(error) => Err(error.into()),
         }
+    }
+}
+
+/// With no authentication, so only what is in the pod, or may forward a port to it, must reach the listener.
+pub async fn serve_on_loopback(listener: TcpListener, routes: Routes) {
+    let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
+    if let Err(error) = Server::builder().add_routes(routes).serve_with_incoming(incoming).await {
+        tracing::error!(%error, "`kubectl berth` is no longer served");
     }
 }

@@ -59,6 +59,7 @@ impl Catalogue for Routed {
     }
 
     async fn detail(&self, id: VolumeId) -> Result<berth::VolumeDetail, Refusal> {
+        self.kubernetes.iter().try_for_each(|kubernetes| kubernetes.ownership.expect_findable(id))?;
         let link = self.cluster.route(id)?;
         let (mut admin, request) = (AdminClient::new(link.channel()), berth::GetVolumeRequest { volume: id.into() });
         let mut detail = match id.id_type() {

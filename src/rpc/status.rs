@@ -11,6 +11,7 @@ use crate::{
     cluster::RouteError,
     kubernetes::OwnershipError,
     node::NodeError,
+    pool::RemovalError,
     volume::{Quoted, SizeError},
 };
 
@@ -63,7 +64,7 @@ fn request_code(error: &RequestError) -> Code {
     use RequestError::*;
     match error {
         Missing(_) | Negative(_) | Name(_) | Filesystem(_) | MultiNode(_) | MixedKinds | Flags(_) | Path(..)
-        | Parameter(_) | TooLarge(_) | Record(_) => Code::InvalidArgument,
+        | Parameter(_) | TooLarge(_) | ObjectsTooLarge | Record(_) => Code::InvalidArgument,
         Size(error) => size_code(error),
         NoStagingPath | NoMetadataOfBackup | Certificate(_) => Code::FailedPrecondition,
         NoSuch(..) | NotMounted(_) => Code::NotFound,
@@ -132,6 +133,8 @@ fn node_code(error: &NodeError) -> Code {
         | Interrupted => Code::Unavailable,
         Store(error) if error.fault.may_pass() => Code::Unavailable,
         Store(_) => Code::FailedPrecondition,
+        Removal(RemovalError::Refused(_)) => Code::FailedPrecondition,
+        Removal(RemovalError::System(_)) => Code::Unavailable,
         Format(_) | System(_) => Code::Internal,
     }
 }

@@ -5,6 +5,7 @@ mod backup;
 mod compatibility;
 mod encryption;
 mod filesystem_notes;
+mod growth;
 mod id;
 mod mkfs_options;
 mod needs;
@@ -30,6 +31,7 @@ pub use encryption::{
     ENCRYPTION_KEY, Encryption, PASSPHRASE_KEY, PREVIOUS_PASSPHRASE_KEY, Passphrase, PassphraseError, Secrets,
 };
 pub use filesystem_notes::{FilesystemDamage, FilesystemNotes, Repair, summary_of};
+pub use growth::{Growth, GrowthStop};
 pub use id::{BadName, Digest, IdType, PoolTag, Selection, VolumeId, VolumeKey, VolumeName};
 pub use mkfs_options::MkfsOptions;
 pub use needs::{KernelVersion, Needs, SectorSize, Unmet};

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     AccessType, Change, ENCRYPTION_KEY, Encryption, Failover, Filesystem, Limit, LimitKind, MkfsOptions, Provisioning,
-    Quoted, SHORTEST_STANDBY_INTERVAL, Settings, StoreName, UnknownFilesystem, did_you_mean, parse_count,
+    Quoted, SHORTEST_STANDBY_INTERVAL, Settings, StoreName, UnknownFilesystem, did_you_mean, growth, parse_count,
     parse_duration, parse_quantity, settings::LimitChange, show_duration, topology::is_label_value,
 };
 
@@ -24,7 +24,7 @@ pub const CLUSTER_KEY: &str = "csi.storage.k8s.io/berth/cluster";
 const LONGEST_KEEP: Duration = Duration::from_secs(100 * 366 * 86_400);
 const IMMUTABLE_KEYS: [&str; 4] = ["pool", "failover", "mkfsOptions", ENCRYPTION_KEY];
 pub(super) const STANDBY_KEY: &str = "standbyEvery";
-const MUTABLE_KEYS: [&str; 12] = [
+const MUTABLE_KEYS: [&str; 14] = [
     "provisioning",
     "iops",
     "readIops",
@@ -37,6 +37,8 @@ const MUTABLE_KEYS: [&str; 12] = [
     "backupEvery",
     "backupKeep",
     STANDBY_KEY,
+    growth::AT_KEY,
+    growth::TO_KEY,
 ];
 /// Each backup reads the records of all its volume's others.
 const MOST_KEPT: u32 = 1000;
@@ -121,6 +123,7 @@ impl Parameters {
         }
         let known = [IMMUTABLE_KEYS.as_slice(), &MUTABLE_KEYS].concat();
         parsed.change = parse_change(rest, &known)?.then(Change::parse(mutable)?);
+        parsed.change.growth.check_kind(kind)?;
         Ok(parsed)
     }
 
@@ -223,6 +226,8 @@ fn parse_change(mut entries: Vec<(&str, &str)>, known: &[&str]) -> Result<Change
             "backupEvery" => change.backups.every_seconds = Some(parse_seconds(key, value)?),
             "backupKeep" => change.backups.keep = Some(parse_backup_keep(value)?),
             STANDBY_KEY => change.standby_seconds = Some(parse_standby_every(value)?),
+            growth::AT_KEY => change.growth.at_percent = Some(growth::parse_at(value)?),
+            growth::TO_KEY => change.growth.cap = Some(growth::parse_cap(value)?),
             _ if MUTABLE_KEYS.contains(&key) => {
                 for kind in LimitKind::ALL.into_iter().filter(|kind| key == kind.key() || key == kind.general_key()) {
                     let limit = parse_limit(kind, key, value)?;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     AccessType, BackupId, BackupNote, Bytes, CreateRequest, ENCRYPTION_KEY, Failover, FilesystemNotes, Generation,
     IdType, LastBackup, Location, Map, MkfsOptions, Needs, Parameters, PoolName, PoolTag, Provisioning, Settings,
-    State, Status, Trash, VolumeId, VolumeName,
+    State, Status, Trash, Version, VolumeId, VolumeName,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -68,6 +68,18 @@ pub struct Volume {
     /// While a volume that asks for a standby changes hands: the time that this copy's data is as of.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub point_unix_nanos: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replaces: Option<Box<Replaced>>,
+    /// Its PersistentVolume and claim as they were when it was deleted. Only a client reads this JSON.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub objects: Option<Box<str>>,
+}
+
+/// What an evacuation has copied a volume or snapshot from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Replaced {
+    pub id: VolumeId,
+    pub version: Version,
 }
 
 /// The group that a snapshot was taken in.
@@ -136,6 +148,8 @@ impl Volume {
             last_backup: None,
             backup: None,
             point_unix_nanos: None,
+            replaces: None,
+            objects: None,
         }
     }
 
@@ -155,8 +169,22 @@ impl Volume {
             untouched: false,
             restored_from: None,
             last_backup: None,
+            replaces: None,
+            objects: None,
             ..self.clone()
         }
+    }
+
+    /// The record of what takes its place on another node. Topology never changes, so a volume gets a new id.
+    pub fn evacuated(&self, version: Version, birth: Birth) -> Self {
+        let replaces = Some(Replaced { id: self.id, version }.into());
+        let copy = Self { node: birth.node.clone(), status: Status::default(), replaces, ..self.clone() };
+        if self.is_snapshot() {
+            return copy;
+        }
+        // No sweeper may judge it, since it is all there is for a moment before it has a PersistentVolume.
+        let id = VolumeId::new(IdType::Volume, &birth.node, &self.pool, birth.tag, &self.name, birth.random);
+        Self { id, cluster: None, untouched: false, last_backup: None, ..copy }
     }
 
     /// The record as it counts under the name that it is stored by. `None` if it is another's.

@@ -1,10 +1,12 @@
-//! The mutable side of a volume: provisioning, I/O limits, the time in the trash, backups and the standby.
+//! The mutable side of a volume: provisioning, I/O limits, the time in the trash, backups, the standby and growth.
 
 use std::{fmt, num::NonZeroU64, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Bytes, Schedule, backup::ScheduleChange, parameters::STANDBY_KEY, show_duration};
+use super::{
+    Bytes, Growth, Schedule, backup::ScheduleChange, growth::GrowthChange, parameters::STANDBY_KEY, show_duration,
+};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -104,6 +106,8 @@ pub struct Settings {
     /// 0 is no standby.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub standby_seconds: u64,
+    #[serde(default, skip_serializing_if = "Growth::is_unset")]
+    pub growth: Growth,
 }
 
 fn is_zero(number: &u64) -> bool {
@@ -118,7 +122,7 @@ impl Settings {
         // Empty while there is none, since an earlier release refuses the key.
         let standby = if self.standby_seconds > 0 { show_duration(self.standby_every()) } else { String::new() };
         let always = [("provisioning", self.provisioning.to_string()), kept].into_iter().chain(limits);
-        always.chain(self.backups.entries()).chain([(STANDBY_KEY, standby)])
+        always.chain(self.backups.entries()).chain([(STANDBY_KEY, standby)]).chain(self.growth.entries())
     }
 
     pub fn standby_every(&self) -> Duration {
@@ -148,6 +152,7 @@ pub struct Change {
     /// At most one for each kind.
     pub limits: Vec<LimitChange>,
     pub backups: ScheduleChange,
+    pub growth: GrowthChange,
 }
 
 impl Change {
@@ -162,6 +167,7 @@ impl Change {
         self.keep_deleted_seconds = later.keep_deleted_seconds.or(self.keep_deleted_seconds);
         self.standby_seconds = later.standby_seconds.or(self.standby_seconds);
         self.backups = self.backups.then(later.backups);
+        self.growth = self.growth.then(later.growth);
         later.limits.into_iter().for_each(|change| self.set_limit(change));
         self
     }
@@ -171,6 +177,7 @@ impl Change {
         settings.provisioning = self.provisioning.unwrap_or(settings.provisioning);
         settings.keep_deleted_seconds = self.keep_deleted_seconds.unwrap_or(settings.keep_deleted_seconds);
         settings.standby_seconds = self.standby_seconds.unwrap_or(settings.standby_seconds);
+        settings.growth = self.growth.applied_to(settings.growth);
         for change in &self.limits {
             *settings.limits.slot(change.kind) = change.limit;
         }

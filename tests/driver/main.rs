@@ -23,6 +23,8 @@ mod fixtures;
 mod fragmented;
 mod freezes;
 mod groups;
+mod growth;
+mod import;
 mod kernels;
 mod limits;
 mod modify;

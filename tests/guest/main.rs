@@ -16,6 +16,7 @@ mod linear;
 mod moves;
 mod old_kernel;
 mod reboot;
+mod removal;
 mod thin;
 mod transfers;
 

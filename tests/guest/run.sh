@@ -20,7 +20,7 @@ machine() {
 if [ "${1:-}" != --inside ]; then
   work=$(mktemp -d -t berth-guest.XXXXXX)
   trap 'wait; rm -rf "$work"' EXIT
-  export DISKS="64G 512M 512M 512M 512M 512M 128M:discards 128M:ignores" MEM=3072 TIMEOUT=$((${BERTH_SOAK:+5400} + 1800))
+  export DISKS="64G 512M 512M 512M 512M 512M 128M:discards 128M:ignores 512M 512M" MEM=3072 TIMEOUT=$((${BERTH_SOAK:+5400} + 1800))
   tests/guest/boot.sh >/dev/null
   scripts/make-rootfs.sh "$work/rootfs" "$1"
   machines=("disks rebooted old-kernel failed-pools encryption" "shared sanity containers")

@@ -144,6 +144,26 @@ impl ApiServer {
         eventually("the API server is ready", || has("default") && has("kube-system"));
     }
 
+    /// Kubernetes' own controller that binds claims and releases volumes. It does not go through the proxy.
+    pub fn start_binder(&mut self) {
+        let cluster = json!({"server": format!("https://{}:16443", self.host), "insecure-skip-tls-verify": true});
+        let kubeconfig = json!({
+            "current-context": "test",
+            "clusters": [{"name": "test", "cluster": cluster}],
+            "users": [{"name": "test", "user": {"token": "admin"}}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+        });
+        fs::write(self.dir.join("binder.kubeconfig"), kubeconfig.to_string()).unwrap();
+        let flags = "--kubeconfig binder.kubeconfig --controllers persistentvolume-binder-controller --leader-elect=false \
+            --secure-port 0 --flex-volume-plugin-dir plugins --kube-api-qps 200";
+        let mut binder = Command::new("kube-controller-manager");
+        binder
+            .args(flags.split_whitespace())
+            .current_dir(&self.dir)
+            .stderr(File::create(self.dir.join("binder.log")).unwrap());
+        self.processes.push(Running(binder.spawn().expect("`make test` installs kube-controller-manager")));
+    }
+
     pub fn try_call(&self, method: Method, path: &str, body: &Value) -> Result<Value, kube::Error> {
         let kind = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
         let body = if body.is_null() { Vec::new() } else { body.to_string().into() };

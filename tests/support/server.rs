@@ -141,6 +141,12 @@ impl Server {
 
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.pid().cast_signed()), signal).unwrap();
+        // Its threads stop one by one, and the last could still answer a call.
+        let is_stopped = |task: fs::DirEntry| {
+            fs::read_to_string(task.path().join("status")).map_or(true, |status| status.contains("State:\tT"))
+        };
+        let all_stopped = || fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap().flatten().all(is_stopped);
+        eventually("it has stopped", || signal != Signal::SIGSTOP || all_stopped());
     }
 
     pub fn wait(&mut self) -> ExitStatus {

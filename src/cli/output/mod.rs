@@ -2,9 +2,12 @@
 
 mod backups;
 mod bench;
+mod claims;
+mod evacuation;
 mod nodes;
 mod snapshots;
 mod standbys;
+mod usage;
 mod volumes;
 
 use std::io::{self, Write};
@@ -13,6 +16,7 @@ pub use backups::volume_name;
 pub use bench::{Comparison, PoolFigures};
 use clap::ValueEnum;
 use serde_json::Value;
+pub use {claims::ClaimRow, evacuation::label, volumes::moment};
 
 use super::{Outcome, table::table};
 

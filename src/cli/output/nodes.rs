@@ -93,6 +93,14 @@ impl Report {
         Self::new([header].into_iter().chain(rows), json.collect())
     }
 
+    pub fn disk_removal(berth::DiskRemoval { path, pool, .. }: &berth::DiskRemoval) -> Self {
+        let outcome = match present(pool) {
+            Some(pool) => format!("{path} stays in the pool {pool}"),
+            None => format!("{path} is in no pool, and can be taken out. Old data is still on it"),
+        };
+        Self::new([row([&outcome])], json!({"path": path, "pool": present(pool)}))
+    }
+
     pub fn disks(disks: &[berth::Disk]) -> Self {
         let header = row(["NODE", "DISK", "SIZE", "MODEL", "SERIAL", "ROTATIONAL", "POOL", "REASON"]);
         let rows = disks.iter().map(|disk| {

@@ -1,6 +1,6 @@
 //! The reports on standbys.
 
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use serde_json::{Value, json};
 
@@ -8,10 +8,14 @@ use super::{
     Report, present, row, size,
     volumes::{basic_json, moment},
 };
-use crate::{linux::unix_nanos, proto::berth};
+use crate::proto::berth;
+
+pub(super) fn since(unix_nanos: u64) -> Duration {
+    Duration::from_secs((UNIX_EPOCH + Duration::from_nanos(unix_nanos)).elapsed().unwrap_or_default().as_secs())
+}
 
 fn age(standby: &berth::Standby) -> Option<Duration> {
-    standby.point_unix_nanos.map(|time| Duration::from_secs(unix_nanos().saturating_sub(time) / 1_000_000_000))
+    standby.point_unix_nanos.map(since)
 }
 
 fn time(standby: &berth::Standby) -> Option<String> {

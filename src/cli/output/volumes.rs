@@ -20,7 +20,7 @@ fn problem(volume: &berth::Volume) -> Option<&str> {
     present(&volume.problem).filter(|_| !volume.only_copying)
 }
 
-pub(super) fn moment(unix_seconds: u64) -> String {
+pub fn moment(unix_seconds: u64) -> String {
     // The last second that has a date with four digits.
     let time = SystemTime::UNIX_EPOCH + Duration::from_secs(unix_seconds.min(253_402_300_799));
     humantime::format_rfc3339_seconds(time).to_string()
@@ -45,7 +45,7 @@ pub(super) fn basic_json(volume: &berth::Volume) -> Value {
     })
 }
 
-fn volume_json(volume: &berth::Volume) -> Value {
+pub(super) fn volume_json(volume: &berth::Volume) -> Value {
     let mut json = basic_json(volume);
     json["parameters"] = json!(volume.parameters);
     json["claim"] = present(&volume.claim).into();

@@ -2,6 +2,7 @@
 
 mod backups;
 mod conflicts;
+mod evacuation;
 mod standbys;
 
 use std::{
@@ -58,8 +59,9 @@ impl NodeState {
         self.pools.iter().find(|pool| pool.name == *name)
     }
 
+    /// Trash does not count: it is all that an evacuation leaves.
     pub fn has_volumes(&self) -> bool {
-        !self.reported.is_empty() || !self.unconfirmed.is_empty()
+        self.reported.iter().chain(&self.unconfirmed).any(|id| id.id_type() != IdType::Trash)
     }
 
     /// It has left the cluster and took nothing with it, as when an autoscaler removes it.
@@ -229,7 +231,8 @@ impl Directory {
     fn namesakes(&self, id_type: IdType, digest: Digest, name: Option<&VolumeName>) -> Vec<&VolumeReport> {
         let all = self
             .all(VolumeId::range_of(id_type, digest))
-            .filter(|it| !it.is_condemned && !matches!(id_type, IdType::Trash | IdType::Standby));
+            .filter(|it| !it.is_condemned && !matches!(id_type, IdType::Trash | IdType::Standby))
+            .filter(|it| !self.awaits_its_turn(it));
         let mut found: Vec<_> = all.filter(|it| it.name.is_none() || it.name.as_ref() == name).collect();
         found.sort_by_key(|it| Reverse((it.name.is_none(), it.created_unix_nanos)));
         found
@@ -264,6 +267,7 @@ impl Directory {
 
     fn clash(&self, id: VolumeId) -> Option<String> {
         let namesakes = self.namesakes(id.id_type(), id.name_digest(), self.volume(id)?.name.as_ref());
+        namesakes.iter().find(|it| it.id == id)?;
         let other = namesakes.iter().find(|other| other.id != id)?;
         let meant = if namesakes[0].id == id { "this one" } else { "that one" };
         Some(format!(

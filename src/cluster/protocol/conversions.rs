@@ -73,6 +73,7 @@ pub(super) fn volume_report(id: VolumeId, holder: &Location, volume: berth::Volu
         claim: volume.claim,
         cluster: volume.cluster,
         source: volume.source.parse().ok(),
+        replaces: volume.replaces.parse().ok().map(Box::new),
         group: volume.group.parse().ok().map(|id| Group { id, name: volume.group_name }.into()),
         deleted: deleted.map(Box::new),
         cost: (volume.pause_micros.is_some() || volume.booked_bytes.is_some())
@@ -97,6 +98,7 @@ fn backup_status(status: berth::BackupStatus, source: &str) -> BackupStatus {
         failure: Some(status.failure).filter(|why| !why.is_empty()),
         serves: status.serves.parse().ok(),
         is_unknown_to_store: status.unknown_to_store,
+        is_sent: status.sent,
     }
 }
 
@@ -112,6 +114,7 @@ impl From<BackupStatus> for berth::BackupStatus {
             failure: status.failure.unwrap_or_default(),
             serves,
             unknown_to_store: status.is_unknown_to_store,
+            sent: status.is_sent,
         }
     }
 }
@@ -135,6 +138,7 @@ impl From<VolumeReport> for berth::Volume {
             id: report.id.into(),
             stored: None,
             standby: None,
+            replaces: report.replaces.map(|id| id.to_string()).unwrap_or_default(),
             backups: report.backups.map(|it| (*it).into()).filter(|it| *it != berth::BackupStatus::default()),
             name: report.name.map(|name| name.as_str().into()).unwrap_or_default(),
             node: report.recorded_node.to_string(),
@@ -176,12 +180,6 @@ impl From<&VolumeReport> for berth::Standby {
     fn from(standby: &VolumeReport) -> Self {
         let (point_unix_nanos, copying) = (standby.point_unix_nanos, standby.progress().map(Into::into));
         Self { node: standby.holder.to_string(), point_unix_nanos, copying }
-    }
-}
-
-impl berth::Volume {
-    pub fn is_arriving(&self) -> bool {
-        self.custody.as_ref().is_some_and(|custody| custody.arriving)
     }
 }
 

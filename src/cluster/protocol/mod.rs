@@ -2,6 +2,7 @@
 
 mod certificates;
 mod conversions;
+mod evacuation;
 mod rounds;
 
 use std::time::Duration;

@@ -37,6 +37,7 @@ fn a_list_shows_what_the_node_has_reported() {
         created_unix_nanos: 8,
         claim: "default/data".into(),
         source: id('v'),
+        replaces: id('v'),
         temporary: true,
         cluster: "uid".into(),
         untouched: true,
@@ -60,6 +61,7 @@ fn a_list_shows_what_the_node_has_reported() {
             failure: "down".into(),
             serves: backup('3'),
             unknown_to_store: true,
+            sent: true,
         }),
         ..damaged()
     };

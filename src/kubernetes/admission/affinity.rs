@@ -64,9 +64,22 @@ fn add(pod: &Value, path: &[&str], mut value: Value) -> PatchOperation {
     PatchOperation::Add(AddOperation { path: PointerBuf::from_tokens(path[..depth].iter().copied()), value })
 }
 
-/// Confines the pod to `nodes`. Terms are ORed, so each one gets the requirement, unless it matches nothing anyway.
+/// Confines the pod to `nodes`, and notes that on it.
 pub fn confine(pod: &Value, nodes: &[String]) -> Patch {
-    let requirement = json!(confinement(nodes));
+    let Patch(mut operations) = require(pod, confinement(nodes));
+    if pod["metadata"]["annotations"][PLACEMENT] != nodes.join(",") {
+        operations.push(add(pod, &["metadata", "annotations", PLACEMENT], nodes.join(",").into()));
+    }
+    Patch(operations)
+}
+
+pub fn exclude(pod: &Value, nodes: &[String]) -> Patch {
+    require(pod, NodeSelectorRequirement { operator: "NotIn".into(), ..confinement(nodes) })
+}
+
+/// Terms are ORed, so each one gets the requirement, unless it matches nothing anyway.
+fn require(pod: &Value, requirement: NodeSelectorRequirement) -> Patch {
+    let requirement = json!(requirement);
     let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
     let terms = list(TERMS.iter().fold(pod, |value, key| &value[key]));
     let mut operations = Vec::new();
@@ -82,9 +95,6 @@ pub fn confine(pod: &Value, nodes: &[String]) -> Patch {
                 requirement.clone(),
             ));
         }
-    }
-    if pod["metadata"]["annotations"][PLACEMENT] != nodes.join(",") {
-        operations.push(add(pod, &["metadata", "annotations", PLACEMENT], nodes.join(",").into()));
     }
     Patch(operations)
 }

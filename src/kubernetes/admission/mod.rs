@@ -3,10 +3,15 @@
 //! This only saves time. Ownership is enforced at stage, so a pod that gets past does no harm.
 
 mod affinity;
+mod classes;
 mod destination;
+mod evacuation;
 mod eviction;
+mod fit;
+mod new_claims;
 mod placement;
 mod room;
+mod stranded;
 mod webhook;
 
 use std::{
@@ -17,12 +22,14 @@ use std::{
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 pub use destination::Plan;
+pub use evacuation::{EvacuationAction, EvacuationStep};
 use json_patch::Patch;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Api, Client,
     api::{DeleteParams, EvictParams, Preconditions},
 };
+pub use new_claims::NewClaims;
 pub use placement::Placer;
 use prometheus_client::{
     metrics::{
@@ -115,11 +122,15 @@ impl Admission {
                 .iter()
                 .any(|term| term.match_expressions.iter().flatten().any(|it| *it == affinity::confinement(nodes)))
         };
-        let nodes = match pod.placement.clone().filter(is_in_force) {
-            None => self.placer.place(&pod).await?.map(|placement| placement.nodes),
-            earlier => earlier,
-        };
-        Ok(nodes.map(|nodes| affinity::confine(object, &nodes)).unwrap_or_default())
+        if let Some(earlier) = pod.placement.clone().filter(is_in_force) {
+            return Ok(affinity::confine(object, &earlier));
+        }
+        let claims = self.placer.claims_of(&pod).await?;
+        if let Some(placement) = self.placer.place_with(&pod, &claims).await? {
+            return Ok(affinity::confine(object, &placement.nodes));
+        }
+        let too_small = self.placer.too_small_for(&pod, &claims).await;
+        Ok(if too_small.is_empty() { Patch::default() } else { affinity::exclude(object, &too_small) })
     }
 
     /// Acts on the pods that were in `stale` already, and leaves there those that are stale now.

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use super::{
     affinity,
+    classes::Classes,
     room::{Load, standing_by},
 };
 use crate::{
@@ -43,10 +44,11 @@ pub struct Placer {
     pub caches: Arc<Caches>,
     pub owners: Arc<Owners>,
     pub several_zones: Mutex<Option<(Instant, bool)>>,
+    pub classes: Classes,
 }
 
 /// A name that no object can have must not become a part of a path.
-fn is_object_name(name: &str) -> bool {
+pub(super) fn is_object_name(name: &str) -> bool {
     name.split('.').all(|part| !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || c == '-'))
 }
 
@@ -57,9 +59,9 @@ fn with_most_of<'a>(loads: &[Load], nodes: impl Iterator<Item = &'a Location>) -
 }
 
 impl Placer {
-    /// What is bound. Only the API server can say that something is not there.
-    async fn volumes_of(&self, pod: &Workload) -> Result<Vec<Arc<Pv>>, ApiError> {
-        let (mut volumes, uid) = (Vec::new(), &pod.reference.uid);
+    /// With their names. Only the API server can say that something is not there.
+    pub(super) async fn claims_of(&self, pod: &Workload) -> Result<Vec<(String, Arc<Claim>)>, ApiError> {
+        let (mut found, uid) = (Vec::<(String, _)>::new(), &pod.reference.uid);
         for used in
             pod.claims.iter().filter(|used| !used.is_ephemeral || uid.as_ref().is_some_and(|uid| !uid.is_empty()))
         {
@@ -68,13 +70,19 @@ impl Placer {
                 let claims = Api::<PersistentVolumeClaim>::namespaced(self.client.clone(), &pod.namespace);
                 claim = api::ask(claims.get_opt(&used.name)).await?.map(Claim::of).map(Arc::new);
             }
-            let Some(name) =
-                claim.filter(|claim| !used.is_ephemeral || claim.owner == *uid).and_then(|claim| claim.volume.clone())
-            else {
-                continue;
-            };
-            let pv = match self.caches.volumes.get("", &name) {
-                None => api::get(&self.client, &name).await?.map(Arc::new),
+            let is_new = found.iter().all(|(name, _)| *name != used.name);
+            let claim = claim.filter(|claim| is_new && (!used.is_ephemeral || claim.owner == *uid));
+            found.extend(claim.map(|claim| (used.name.clone(), claim)));
+        }
+        Ok(found)
+    }
+
+    /// What is bound.
+    pub(super) async fn volumes_of(&self, claims: &[(String, Arc<Claim>)]) -> Result<Vec<Arc<Pv>>, ApiError> {
+        let mut volumes = Vec::new();
+        for name in claims.iter().filter_map(|(_, claim)| claim.volume.as_ref()) {
+            let pv = match self.caches.volumes.get("", name) {
+                None => api::get(&self.client, name).await?.map(Arc::new),
                 found => found,
             };
             volumes.extend(pv.filter(|pv| volumes.iter().all(|other: &Arc<Pv>| other.name != pv.name)));
@@ -101,8 +109,16 @@ impl Placer {
 
     /// `None` for a pod that Berth has no say about.
     pub async fn place(&self, pod: &Workload) -> Result<Option<Placement>, ApiError> {
-        let volumes = self.volumes_of(pod).await?;
-        let loads: Vec<_> =
+        self.place_with(pod, &self.claims_of(pod).await?).await
+    }
+
+    pub(super) async fn place_with(
+        &self,
+        pod: &Workload,
+        claims: &[(String, Arc<Claim>)],
+    ) -> Result<Option<Placement>, ApiError> {
+        let volumes = self.volumes_of(claims).await?;
+        let mut loads: Vec<_> =
             volumes.iter().filter(|pv| self.owners.is_unpinned(pv)).map(|pv| self.load_of(pv)).collect();
         let mut held = BTreeMap::<_, Bytes>::new();
         for (owner, size) in loads.iter().filter_map(|load| Some((load.owner.clone()?, load.size))) {
@@ -111,6 +127,8 @@ impl Placer {
         let mut holders: Vec<_> = held.into_iter().collect();
         holders.sort_by_key(|(_, size)| Reverse(*size));
         let Some((largest, _)) = holders.first() else { return Ok(None) };
+        // They are made wherever the pod goes.
+        loads.extend(self.new_claims(&pod.namespace, claims).await.unwrap_or_default().into_iter().map(|it| it.load));
 
         let earlier = pod.placement.as_deref().map(affinity::confinement);
         let pins: Vec<_> = volumes.iter().filter_map(|pv| pv.affinity.as_ref()).collect();

@@ -1,4 +1,4 @@
-//! What unpinned volumes take on another node, and whether it has that.
+//! What volumes take on another node, and whether it has that.
 
 use super::Placer;
 use crate::{
@@ -7,7 +7,8 @@ use crate::{
     volume::{Bytes, Encryption, IdType, Location, Needs, PoolName, Provisioning, VolumeId, placement_of},
 };
 
-/// An unpinned volume, and what it takes on another node.
+/// A volume, and what it takes on a node that does not have it.
+#[derive(Clone, Default)]
 pub(super) struct Load {
     pub owner: Option<Location>,
     pool: PoolName,
@@ -23,6 +24,28 @@ pub(super) struct Load {
 }
 
 impl Load {
+    pub fn new(pool: PoolName, provisioning: Provisioning, size: Bytes) -> Self {
+        Self { pool, provisioning, size, ..Default::default() }
+    }
+
+    /// `copies` are what an earlier try has made of it.
+    pub fn of_copy(copy: &VolumeReport, copies: &[VolumeReport]) -> Self {
+        let booked = copy.cost.as_ref().and_then(|cost| cost.booked);
+        let size = booked.unwrap_or(copy.size.plus(copy.needs.encryption.data_offset()));
+        let set_aside = copies.iter().map(|it| (it.holder.clone(), size)).collect();
+        let provisioning = placement_of(&copy.parameters).unwrap_or_default().1;
+        Self { needs: copy.needs, set_aside, ..Self::new(copy.pool.clone(), provisioning, size) }
+    }
+
+    /// Adds what it will take on `node` to `sums`, which have one entry for each pool and provisioning.
+    pub fn add_to(&self, node: &Location, sums: &mut Vec<Self>) {
+        let more = self.size.minus(self.set_aside_on(node).unwrap_or_default());
+        match sums.iter_mut().find(|sum| (&sum.pool, sum.provisioning) == (&self.pool, self.provisioning)) {
+            Some(sum) => sum.size = sum.size.plus(more),
+            None => sums.push(Self::new(self.pool.clone(), self.provisioning, more)),
+        }
+    }
+
     pub fn set_aside_on(&self, node: &Location) -> Option<Bytes> {
         let its = self.set_aside.iter().filter(|(holder, _)| holder == node).map(|(_, size)| *size);
         its.chain((self.owner.as_ref() == Some(node)).then_some(self.size)).max()

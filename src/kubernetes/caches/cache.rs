@@ -60,13 +60,14 @@ impl<T: Slim> Store<T> {
 pub struct Cache<T>(RwLock<Option<Store<T>>>);
 
 impl<T: Slim> Cache<T> {
-    pub fn follow(client: &Client) -> Arc<Self> {
+    /// `on_delete` is shown each object that goes, while the cache still has it.
+    pub fn follow(client: &Client, on_delete: impl Fn(&T::Full) + Send + 'static) -> Arc<Self> {
         let (cache, api) = (Arc::new(Self(RwLock::new(None))), Api::<T::Full>::all(client.clone()));
-        tokio::spawn(cache.clone().fill(api));
+        tokio::spawn(cache.clone().fill(api, on_delete));
         cache
     }
 
-    async fn fill(self: Arc<Self>, api: Api<T::Full>) {
+    async fn fill(self: Arc<Self>, api: Api<T::Full>, on_delete: impl Fn(&T::Full)) {
         let (mut events, mut next) = (pin!(watcher(api, watcher::Config::default()).default_backoff()), Store::new());
         let put = |full, exists| self.0.write().as_mut().map(|store| store.put(full, exists));
         while let Some(event) = events.next().await {
@@ -75,7 +76,10 @@ impl<T: Slim> Cache<T> {
                 Ok(watcher::Event::InitApply(full)) => next.put(full, true),
                 Ok(watcher::Event::InitDone) => *self.0.write() = Some(std::mem::replace(&mut next, Store::new())),
                 Ok(watcher::Event::Apply(full)) => drop(put(full, true)),
-                Ok(watcher::Event::Delete(full)) => drop(put(full, false)),
+                Ok(watcher::Event::Delete(full)) => {
+                    on_delete(&full);
+                    put(full, false);
+                }
                 Err(error) => tracing::warn!(%error, "cannot watch {}", T::Full::plural(&())),
             }
         }
@@ -93,6 +97,17 @@ impl<T: Slim> Cache<T> {
         let Some(store) = &*self.0.read() else { return Vec::new() };
         let keys = store.aliases.range((alias.to_owned(), String::new())..).take_while(|(its, _)| its == alias);
         keys.filter_map(|(_, key)| store.by_key.get(key).cloned()).collect()
+    }
+
+    /// `NAMESPACE/NAME` of each.
+    pub fn keys(&self, is_wanted: impl Fn(&T) -> bool) -> Vec<String> {
+        let store = self.0.read();
+        store
+            .iter()
+            .flat_map(|store| &store.by_key)
+            .filter(|(_, it)| is_wanted(it))
+            .map(|(key, _)| key.clone())
+            .collect()
     }
 
     pub fn filter(&self, is_wanted: impl Fn(&T) -> bool) -> Vec<Arc<T>> {

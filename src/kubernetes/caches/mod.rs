@@ -1,12 +1,14 @@
 //! What watches show of PersistentVolumes, claims, nodes and pods. Any of it may be behind.
 
 mod cache;
+mod deleted_claims;
 mod objects;
 
 use std::{collections::BTreeSet, sync::Arc};
 
 use cache::Cache;
 pub use cache::{Slim, key};
+use deleted_claims::DeletedClaims;
 use kube::Client;
 pub use objects::*;
 
@@ -17,13 +19,20 @@ pub struct Caches {
     pub claims: Arc<Cache<Claim>>,
     pub hosts: Arc<Cache<Host>>,
     pub pods: Arc<Cache<Workload>>,
-    driver_name: String,
+    pub deleted_claims: Arc<DeletedClaims>,
+    pub driver_name: String,
 }
 
 impl Caches {
     pub fn follow(client: &Client, driver_name: String) -> Self {
-        let (volumes, claims) = (Cache::follow(client), Cache::follow(client));
-        Self { volumes, claims, hosts: Cache::follow(client), pods: Cache::follow(client), driver_name }
+        let (volumes, deleted_claims) = (Cache::<Pv>::follow(client, |_| {}), Arc::<DeletedClaims>::default());
+        let (all, deleted, driver) = (volumes.clone(), deleted_claims.clone(), driver_name.clone());
+        let claims = Cache::<Claim>::follow(client, move |claim| {
+            let pv = claim.spec.as_ref().and_then(|spec| all.get("", spec.volume_name.as_ref()?));
+            pv.into_iter().filter(|pv| pv.driver == driver).for_each(|_| deleted.note(claim));
+        });
+        let (hosts, pods) = (Cache::follow(client, |_| {}), Cache::follow(client, |_| {}));
+        Self { volumes, claims, hosts, pods, deleted_claims, driver_name }
     }
 
     pub fn is_ours(&self, pv: &Pv) -> bool {

@@ -8,13 +8,13 @@ use k8s_openapi::api::core::v1::{
 use kube::{Resource, ResourceExt};
 
 use super::{Slim, key};
+pub use crate::objects::{GENERATION, OWNER};
+use crate::objects::{PendingClaim, SELECTED_NODE};
 use crate::volume::{
     Bytes, Failover, Generation, IdType, Location, Map, Owner, TOPOLOGY_KEY, VolumeId, parse_quantity,
 };
 
 /// On a PersistentVolume.
-pub const OWNER: &str = "berth.csi.local/owner";
-pub const GENERATION: &str = "berth.csi.local/generation";
 pub const STAGED: &str = "berth.csi.local/staged-after-version";
 pub const DELETED: &str = "berth.csi.local/deleted";
 /// Where `berth volume move` wants it once its pods stop.
@@ -23,6 +23,8 @@ pub const MOVE_TO: &str = "berth.csi.local/move-to";
 pub const STANDBY: &str = "berth.csi.local/standby";
 /// A node that has a copy of it, and on which the scheduler could not put its pod.
 pub const PASSED_OVER: &str = "berth.csi.local/passed-over";
+/// The claim to make again, which has never been used and was bound where its pod's others do not fit.
+pub const REMADE_CLAIM: &str = "berth.csi.local/remade-claim";
 /// On a pod: the nodes that admission has confined it to.
 pub const PLACEMENT: &str = "berth.csi.local/placement";
 /// On a guard pod: the volumes that must arrive elsewhere before it goes.
@@ -53,6 +55,12 @@ pub struct Pv {
     pub claim: Option<ObjectReference>,
     pub attributes_class: Option<String>,
     pub affinity: Option<Vec<NodeSelectorTerm>>,
+    pub is_retained: bool,
+    /// The key of a claim that it is kept for, and is not bound to yet.
+    pub awaited_claim: Option<Box<str>>,
+    /// A command is making that claim again.
+    pub has_pending_claim: bool,
+    pub has_remade_claim: bool,
 }
 
 impl Slim for Pv {
@@ -69,7 +77,11 @@ impl Slim for Pv {
             [STANDBY, MOVE_TO, PASSED_OVER].map(|key| annotations.get(key).map(|node| Location::of(node)));
         let (is_deleted, name, version) =
             (annotations.contains_key(DELETED), pv.name_any(), pv.resource_version().unwrap_or_default());
+        let (pending, has_remade_claim) =
+            (PendingClaim::on(&pv).and_then(|it| it.claim_key()), annotations.contains_key(REMADE_CLAIM));
         let spec = pv.spec.unwrap_or_default();
+        let reserved = spec.claim_ref.as_ref().filter(|claim| claim.uid.is_none());
+        let reserved = reserved.and_then(|claim| Some(key(claim.namespace.as_ref()?, claim.name.as_ref()?)));
         let csi = spec.csi.unwrap_or_default();
         let context = csi.volume_attributes.unwrap_or_default();
         let id = VolumeId::parse_as(IdType::Volume, &csi.volume_handle);
@@ -92,6 +104,10 @@ impl Slim for Pv {
                 .is_some_and(|phase| phase == "Released" || phase == "Failed"),
             size: Bytes(spec.capacity.and_then(|all| parse_quantity(&all.get("storage")?.0).ok()).unwrap_or_default()),
             claim: spec.claim_ref,
+            is_retained: spec.persistent_volume_reclaim_policy.as_deref() != Some("Delete"),
+            has_pending_claim: pending.is_some(),
+            awaited_claim: pending.or(reserved).map(Into::into),
+            has_remade_claim,
             attributes_class: spec.volume_attributes_class_name,
             affinity: spec
                 .node_affinity
@@ -101,7 +117,7 @@ impl Slim for Pv {
     }
 
     fn aliases(&self) -> Vec<String> {
-        self.id.map(String::from).into_iter().collect()
+        self.id.map(String::from).into_iter().chain(self.awaited_claim.as_deref().map(String::from)).collect()
     }
 }
 
@@ -129,6 +145,30 @@ pub struct Claim {
     pub volume: Option<String>,
     /// The UID of its controller.
     pub owner: Option<String>,
+    /// Present while it waits for a volume to be made.
+    pub request: Option<Box<Request>>,
+    /// It names no attributes class, and still shows that one was infeasible.
+    pub is_stale_infeasible: bool,
+}
+
+pub struct Request {
+    pub uid: String,
+    pub class: String,
+    pub attributes_class: Option<String>,
+    pub size: Bytes,
+    pub is_block: bool,
+    pub selected_node: Option<String>,
+}
+
+pub fn requested_size(claim: &PersistentVolumeClaim) -> Option<Bytes> {
+    let requests = claim.spec.as_ref()?.resources.as_ref()?.requests.as_ref()?;
+    parse_quantity(&requests.get("storage")?.0).ok().map(Bytes)
+}
+
+pub fn is_stale_infeasible(claim: &PersistentVolumeClaim) -> bool {
+    let class = claim.spec.as_ref().and_then(|spec| spec.volume_attributes_class_name.as_deref());
+    let status = claim.status.as_ref().and_then(|status| status.modify_volume_status.as_ref());
+    class.is_none_or(str::is_empty) && status.is_some_and(|it| it.status == "Infeasible")
 }
 
 impl Slim for Claim {
@@ -137,7 +177,18 @@ impl Slim for Claim {
     fn of(claim: PersistentVolumeClaim) -> Self {
         let owner =
             claim.owner_references().iter().find(|owner| owner.controller == Some(true)).map(|owner| owner.uid.clone());
-        Self { owner, volume: claim.spec.and_then(|spec| spec.volume_name).filter(|name| !name.is_empty()) }
+        let spec = claim.spec.clone().unwrap_or_default();
+        let volume = spec.volume_name.filter(|name| !name.is_empty());
+        let is_waiting = volume.is_none() && spec.selector.is_none() && claim.metadata.deletion_timestamp.is_none();
+        let request = spec.storage_class_name.filter(|_| is_waiting).map(|class| Request {
+            uid: claim.uid().unwrap_or_default(),
+            class,
+            attributes_class: spec.volume_attributes_class_name.filter(|name| !name.is_empty()),
+            size: requested_size(&claim).unwrap_or_default(),
+            is_block: spec.volume_mode.as_deref() == Some("Block"),
+            selected_node: claim.annotations().get(SELECTED_NODE).cloned(),
+        });
+        Self { owner, volume, request: request.map(Box::new), is_stale_infeasible: is_stale_infeasible(&claim) }
     }
 }
 

@@ -1,10 +1,19 @@
 //! Deletes a volume wherever it has moved to, or writes it off if its node is confirmed lost.
 
+use std::time::{Duration, Instant};
+
+use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume};
+use kube::Api;
+
 use super::{Ownership, OwnershipError, Settled};
 use crate::{
     cluster::{RouteError, VolumeReport},
+    kubernetes::api,
+    objects::{Objects, unbound_volume},
     volume::{Generation, Owner, VolumeId, VolumeName},
 };
+
+const WATCH_LAG: Duration = Duration::from_secs(2);
 
 impl Ownership {
     pub async fn delete(&self, id: VolumeId) -> Result<(), OwnershipError> {
@@ -22,6 +31,33 @@ impl Ownership {
         }
         self.owners.retire_remains(id, &owner).await;
         self.owners.mark_deleted(&pv).await
+    }
+
+    /// Has the record of a volume that is about to go to the trash keep its objects.
+    pub async fn note_objects(&self, id: VolumeId) {
+        if let Err(error) = self.try_noting_objects(id).await {
+            tracing::warn!(%id, %error, "an undelete will need the claim's class and access mode");
+        }
+    }
+
+    async fn try_noting_objects(&self, id: VolumeId) -> Result<(), OwnershipError> {
+        let is_kept = |it: &VolumeReport| it.parameters.get("keepDeletedFor").is_some_and(|keep| keep != "0");
+        let is_kept = self.cluster.directory().volume(id).is_some_and(is_kept);
+        let Some(cached) = self.caches.pv_of(id).filter(|_| is_kept) else { return Ok(()) };
+        let all = Api::<PersistentVolume>::all(self.owners.client.clone());
+        let Some(pv) = api::ask(all.get_opt(&cached.name)).await? else { return Ok(()) };
+        let Some(ObjectReference { namespace: Some(namespace), name: Some(name), uid, .. }) = &cached.claim else {
+            return Ok(());
+        };
+        // The watch of claims may be behind the provisioner's.
+        let (start, claims) = (Instant::now(), &self.caches.claims);
+        let is_listed = || claims.get(namespace, name).is_some_and(|it| it.volume.as_ref() == Some(&cached.name));
+        while cached.is_released && is_listed() && start.elapsed() < WATCH_LAG {
+            tokio::time::sleep(WATCH_LAG / 40).await;
+        }
+        let claim = uid.as_ref().and_then(|uid| self.caches.deleted_claims.get(uid));
+        let objects = Objects { volume: unbound_volume(&pv), claim }.to_json().map(Into::into);
+        Ok(self.cluster.route(id)?.note_claim(id, cached.claim_key(), objects).await?)
     }
 
     /// Frees a name whose create was cut off by the loss of its node.
@@ -66,6 +102,7 @@ impl Ownership {
     }
 
     async fn delete_where_reported(&self, id: VolumeId) -> Result<(), OwnershipError> {
+        self.expect_findable(id)?;
         let owner = self.cluster.directory().volume(id).filter(|copy| !copy.is_incoming()).map(|copy| copy.as_owner());
         let is_in_limbo = self.cluster.directory().volume(id).is_some_and(|copy| copy.is_changing_hands());
         match self.cluster.route(id) {

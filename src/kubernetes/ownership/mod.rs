@@ -29,7 +29,7 @@ use super::{
 };
 use crate::{
     cluster::{Cluster, Link, RouteError, VerdictKind, VolumeReport},
-    volume::{Generation, Location, Owner, TOPOLOGY_KEY, VolumeId},
+    volume::{Generation, IdType, Location, Owner, TOPOLOGY_KEY, VolumeId},
 };
 
 /// No state is this many rounds from rest.
@@ -90,6 +90,12 @@ pub enum OwnershipError {
     RoundStopped(String),
     #[error("the volume cannot move there: {0}")]
     CannotMove(String),
+    #[error("the pod {pod} has other new claims, or another pod's come first, and {why}; another node is tried")]
+    NoRoomForPod { pod: String, why: String },
+    #[error(
+        "the PersistentVolume {0} has this claim's data; run the `berth evacuate`, `import` or `undelete` again that was cut off"
+    )]
+    ClaimIsPending(String),
 }
 
 impl OwnershipError {
@@ -127,8 +133,25 @@ impl Ownership {
     pub async fn locate(&self, id: VolumeId) -> Result<Link, OwnershipError> {
         match self.settle_if_it_moves(id).await? {
             Some(settled) => settled.reached(),
-            None => Ok(self.cluster.route(id)?),
+            None => Ok(self.expect_findable(id).and_then(|()| self.cluster.route(id))?),
         }
+    }
+
+    /// A snapshot that no node has reported may have been evacuated to one that is yet to be heard.
+    pub fn expect_findable(&self, id: VolumeId) -> Result<(), RouteError> {
+        let is_unknown = id.id_type() == IdType::Snapshot && self.cluster.directory().volume(id).is_none();
+        let unheard = is_unknown.then(|| self.unheard_host()).flatten();
+        unheard.map_or(Ok(()), |node| Err(RouteError::Unheard(format!("the node {node}, which may have the snapshot"))))
+    }
+
+    fn unheard_host(&self) -> Option<String> {
+        let is_unheard = |host: &Host| {
+            host.labels.contains_key(TOPOLOGY_KEY)
+                && !host.is_out_of_service()
+                && self.cluster.directory().node(&host.location).is_none()
+        };
+        let unheard = (!self.cluster.has_heard_all()).then(|| self.caches.hosts.filter(is_unheard))?;
+        Some(unheard.first()?.name.clone())
     }
 
     /// The generation that `node` may stage. `None` if the volume is not one that moves.
@@ -243,14 +266,8 @@ impl Ownership {
 
     async fn observe(&self, id: VolumeId) -> Result<Observed, OwnershipError> {
         let pv = self.owners.read_pv(id).await?.ok_or(OwnershipError::NoPersistentVolume)?;
-        let is_unheard = |host: &Host| {
-            host.labels.contains_key(TOPOLOGY_KEY)
-                && !host.is_out_of_service()
-                && self.cluster.directory().node(&host.location).is_none()
-        };
         // Before the reports, so that a node which is heard in between is in one or the other.
-        let unheard = (!self.cluster.has_heard_all()).then(|| self.caches.hosts.filter(is_unheard));
-        let unheard = unheard.and_then(|hosts| Some(hosts.first()?.name.clone()));
+        let unheard = self.unheard_host();
         Ok(Observed { reports: self.owners.reports(&pv), pv, unheard, holdings: Vec::new(), answers: Vec::new() })
     }
 

@@ -118,7 +118,8 @@ impl Sweeper {
         let all = all.len() - self.mark_lost(&mut findings).await?;
         let orphans = findings.iter().filter(|it| it.is_orphan() || it.is_out_of_reach()).count();
         let most = self.options.most_percent;
-        let alarm = (orphans * 100 > all * usize::from(most)).then(|| {
+        // One orphan is a leak and no sign of lost objects, however small the cluster.
+        let alarm = (orphans * 100 > all * usize::from(most) && (orphans > 1 || most == 0)).then(|| {
             format!("{orphans} of {all} volumes and snapshots look orphaned, which is more than {most}%; if that is right, delete them by hand")
         });
         for finding in findings.iter_mut().filter(|it| it.is_orphan() && alarm.is_none()) {

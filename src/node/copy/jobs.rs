@@ -105,7 +105,7 @@ impl Jobs {
         Reading(self, id, job)
     }
 
-    pub(super) fn is_being_read(&self, id: VolumeId) -> bool {
+    pub fn is_being_read(&self, id: VolumeId) -> bool {
         self.holds(id, |activity| !activity.readers.is_empty())
     }
 

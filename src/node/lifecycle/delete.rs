@@ -19,6 +19,7 @@ impl NameLock {
             (State::Trashed(..) | State::Arriving(_), _) => volume.erase(),
             (State::Standby(..), _) => volume.end_standby(Disposal::Erase),
             (State::Ready, _) if volume.backup.is_some() => volume.erase(),
+            (State::Copying(_), _) if volume.replaces.is_some() => volume.erase(),
             (_, Some(group)) => Err(NodeError::GroupMember(group.name.clone())),
             (State::Copying(_) | State::Failed(_), _) => volume.erase(),
             (State::Sealed { .. } | State::Arrived(_), _) => Err(NodeError::ChangingHands),

@@ -27,6 +27,7 @@ impl Node {
     pub async fn start_housekeeping(self: Arc<Self>) {
         self.do_chores(|chore| matches!(chore, Chore::Resume | Chore::DeleteGroup | Chore::Apply)).await;
         tokio::spawn(self.clone().tend_backups());
+        tokio::spawn(self.clone().tend_growth());
         tokio::spawn(async move {
             loop {
                 self.do_chores(|_| true).await;

@@ -2,7 +2,10 @@
 
 mod create;
 mod delete;
+mod disks;
+mod evacuation;
 mod expand;
+mod growth;
 mod handover;
 mod housekeeping;
 mod modify;

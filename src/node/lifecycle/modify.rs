@@ -1,4 +1,4 @@
-//! Changes a volume's provisioning, I/O limits, backup schedule and standby: all of it, or nothing.
+//! Changes a volume's provisioning, I/O limits, backup schedule, standby and growth: all of it, or nothing.
 
 use crate::{
     linux::Device,
@@ -11,6 +11,7 @@ impl LockedVolume<'_> {
     pub fn modify(&mut self, change: &Change) -> Result<(), NodeError> {
         let (pool, before) = (self.pool.clone(), self.record());
         check_limits(self.node(), &pool.spec, change, &before.settings)?;
+        change.growth.check_kind(before.kind)?;
         self.node().check_schedule(change, &before.settings)?;
         let after = Volume { settings: change.applied_to(&before.settings), ..Volume::clone(&before) };
         self.node().check_standby(&pool, &after, &before.settings)?;

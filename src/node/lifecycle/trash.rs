@@ -9,6 +9,10 @@ use crate::{
 };
 
 impl LockedVolume<'_> {
+    pub fn note_claim(&mut self, claim: String, objects: Option<Box<str>>) -> Result<(), NodeError> {
+        self.change(|volume| (volume.claim, volume.objects) = (Some(claim), objects))
+    }
+
     pub fn move_to_trash(self, cause: Cause, keep: Duration) -> Result<(), NodeError> {
         self.let_go()?;
         let was = if self.state().standby().is_some() { self.id.as_type(IdType::Volume) } else { self.id };
@@ -36,6 +40,7 @@ impl LockedVolume<'_> {
             cluster: None,
             untouched: false,
             group: None,
+            replaces: None,
             point_unix_nanos: None,
             ..kept.with_status(kept.status.undeleted())
         };

@@ -6,11 +6,14 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use super::{PoolReport, Summary, inspect::usage_of};
+use super::{Fullness, PoolReport, Summary};
 use crate::{
-    linux::{DeviceTable, MountTable},
+    linux::{
+        DeviceTable, MountTable,
+        nvme::{self, Wear},
+    },
     node::{Node, OpenPool, access::Attachments, pools::LONGEST_SILENCE},
-    volume::{AccessType, Bytes, IdType, Reason, Volume, VolumeId},
+    volume::{Bytes, GrowthStop, IdType, PoolName, Reason, Volume, VolumeId},
 };
 
 /// With this many looks stuck in one pool, it is the pool that hangs.
@@ -32,15 +35,17 @@ pub struct Reading {
     /// With the problems of its mounts, which a listing leaves out.
     pub summary: Summary,
     pub allocated: Bytes,
-    /// What its mounted filesystem holds.
-    pub used: Option<Bytes>,
+    pub fullness: Option<Fullness>,
+    /// Why it does not grow, though it has passed its `growAt`.
+    pub growth_stop: Option<GrowthStop>,
 }
 
 pub struct Checkup {
     pub pools: Vec<PoolReport>,
     pub volumes: Vec<Reading>,
-    /// The snapshots and trash that have a problem.
-    pub abnormal_copies: Vec<Summary>,
+    /// Snapshots, standbys and trash.
+    pub copies: Vec<Reading>,
+    pub wear: Vec<(PoolName, Wear)>,
     /// The volumes and snapshots that are being copied.
     pub unfinished: Vec<Arc<Volume>>,
 }
@@ -49,6 +54,7 @@ enum Finding {
     Pool(PoolReport),
     NextIs(VolumeId),
     Volume(Reading),
+    Wear(Vec<Wear>),
     End,
 }
 
@@ -75,12 +81,13 @@ impl Node {
         drop((overdue, sender));
 
         let mut pools: Vec<_> = self.pools.iter().map(|slot| PoolReport::silent(slot)).collect();
-        let mut readings = Vec::new();
+        let (mut readings, mut wear) = (Vec::new(), Vec::new());
         while let Ok((pool, finding)) = findings.recv_timeout(LONGEST_SILENCE) {
             match finding {
                 Finding::Pool(report) => pools[pool] = report,
                 Finding::NextIs(id) => _ = looks.entry(pool).and_modify(|look| look.volume = Some(id)),
                 Finding::Volume(reading) => readings.push(reading),
+                Finding::Wear(all) => wear.extend(all.into_iter().map(|it| (self.pools[pool].spec.name.clone(), it))),
                 Finding::End => _ = looks.remove(&pool),
             }
         }
@@ -90,10 +97,8 @@ impl Node {
         let records = readings.iter().filter_map(|it| it.summary.record.clone());
         let unfinished =
             records.filter(|it| it.state().progress().is_some() && it.id.id_type() != IdType::Journal).collect();
-        let (volumes, others): (Vec<_>, _) =
-            readings.into_iter().partition(|it| it.summary.id.id_type() == IdType::Volume);
-        let abnormal_copies = others.into_iter().map(|it| it.summary).filter(|it| it.problem.is_some()).collect();
-        Checkup { pools, volumes, abnormal_copies, unfinished }
+        let (volumes, copies) = readings.into_iter().partition(|it| it.summary.id.id_type() == IdType::Volume);
+        Checkup { pools, volumes, copies, wear, unfinished }
     }
 
     fn look_at(&self, index: usize, with_volumes: bool, stuck: &[VolumeId], tell: impl Fn(Finding)) {
@@ -101,6 +106,9 @@ impl Node {
         let opened = slot.open();
         tell(Finding::Pool(PoolReport::new(slot, opened.as_deref())));
         if with_volumes && let Ok(pool) = &opened {
+            if pool.expect_no_fault().is_ok() {
+                tell(Finding::Wear(nvme::wear_under(&pool.disks().places())));
+            }
             let tables = MountTable::read().ok().map(Arc::new).zip(DeviceTable::read().ok());
             for (id, _) in pool.entries() {
                 tell(Finding::NextIs(id));
@@ -124,21 +132,20 @@ impl Node {
             problem: Some(Reason::DataUnreachable.because("it does not answer")),
             backups: self.backup_activity(id),
         };
-        Reading { summary, allocated: Bytes(0), used: None }
+        Reading { summary, allocated: Bytes(0), fullness: None, growth_stop: None }
     }
 
     fn read(&self, pool: &OpenPool, id: VolumeId, tables: Option<&Tables>) -> Option<Reading> {
-        let (mut summary, mut used) = (self.summarise(pool, id, pool.entry(id)?), None);
+        let (mut summary, mut fullness) = (self.summarise(pool, id, pool.entry(id)?), None);
         let tables = tables.filter(|_| id.id_type() == IdType::Volume && !self.uses.of(id).is_empty());
         if let Some(attachments) =
             tables.and_then(|(mounts, all)| Attachments::survey_in(self, id, mounts.clone(), all).ok())
         {
             self.add_problems_in_use(&mut summary, &attachments);
-            let is_filesystem = summary.record.as_ref().is_some_and(|volume| volume.kind != AccessType::Block);
-            let usage =
-                attachments.uses().filter(|_| is_filesystem).find_map(|note| usage_of(attachments.at(&note.path)?.0));
-            used = usage.map(|(bytes, _)| Bytes(bytes.used));
+            let mut mounts = attachments.uses().filter_map(|note| attachments.at(&note.path));
+            fullness = mounts.find_map(|(mount, _)| Fullness::of(summary.record.as_ref()?, mount));
         }
-        Some(Reading { summary, allocated: pool.footprint(id).allocated, used })
+        let growth_stop = summary.record.as_ref().zip(fullness).and_then(|(it, full)| pool.next_size(it, full)?.err());
+        Some(Reading { summary, allocated: pool.footprint(id).allocated, fullness, growth_stop })
     }
 }

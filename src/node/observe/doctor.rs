@@ -2,9 +2,9 @@
 
 use std::{path::Path, sync::Arc, time::Duration};
 
-use super::{Checkup, PoolReport, PoolTrouble, Summary};
+use super::{Checkup, PoolReport, PoolTrouble, Reading, Summary};
 use crate::{
-    linux::{self, MountTable, Throttle, command, filesystem},
+    linux::{self, MountTable, Throttle, command, filesystem, nvme::Wear},
     node::Node,
     store::{Store, StoreSpec, Stores},
     volume::{Filesystem, KernelVersion, Volume, show_duration},
@@ -12,6 +12,8 @@ use crate::{
 
 const MOST_NAMED: usize = 5;
 const BACKUP_GRACE: u64 = 900;
+/// As the alert has it.
+const WORN_PERCENT: u8 = 90;
 const WEEK: u64 = 7 * 86_400;
 
 #[derive(Clone, Copy)]
@@ -155,6 +157,17 @@ fn examine_pool(report: PoolReport) -> Check {
     )
 }
 
+fn examine_wear(wear: &Wear) -> Check {
+    let Wear { used_percent, spare_percent, media_errors, .. } = wear;
+    let figures = format!(
+        "{used_percent}% of its rated life is used, {spare_percent}% of its spare blocks are left, media errors: {media_errors}"
+    );
+    let warnings: String = wear.warnings().map(|warning| format!("; it warns that {warning}")).collect();
+    let finding = either(warnings.is_empty() && *used_percent < WORN_PERCENT, &figures, format!("{figures}{warnings}"));
+    let remedy = "Replace it: `berth disk remove` empties a disk of an lvm pool, and `berth evacuate` a node.";
+    Check::new(&format!("disk {}", wear.disk.display()), finding, Level::Warning, remedy)
+}
+
 impl Node {
     pub fn examine(self: &Arc<Self>, socket: &Path) -> Vec<Check> {
         let mut checks = examine_machine(&self.throttle, socket);
@@ -164,11 +177,16 @@ impl Node {
                 checks.push(tools(needed.subject, needed.programs, needed.packages, level));
             }
         }
-        let Checkup { pools, volumes, abnormal_copies, .. } = self.checkup();
+        let Checkup { pools, volumes, copies, wear, .. } = self.checkup();
         checks.extend(pools.into_iter().map(examine_pool));
+        checks.extend(wear.iter().map(|(_, wear)| examine_wear(wear)));
+        let stop = |it: &Reading| Some(format!("{}: {}", describe(&it.summary), it.growth_stop?));
+        let stops: Vec<_> = volumes.iter().filter_map(stop).collect();
+        let remedy = "It grows again by itself once it can.";
+        checks.extend((!stops.is_empty()).then(|| Check::of_all("growth", &stops, "past growAt and stopped", remedy)));
         let volumes: Vec<_> = volumes.into_iter().map(|reading| reading.summary).collect();
         let problem = |it: &Summary| Some(format!("{}: {}", describe(it), it.problem.as_ref()?.message));
-        let problems: Vec<_> = volumes.iter().chain(&abnormal_copies).filter_map(problem).collect();
+        let problems: Vec<_> = volumes.iter().chain(copies.iter().map(|it| &it.summary)).filter_map(problem).collect();
         let remedy = "`berth volume get` and `berth snapshot list` give each problem.";
         checks.push(Check::of_all("volumes", &problems, "abnormal", remedy));
 

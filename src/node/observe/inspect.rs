@@ -49,6 +49,23 @@ pub struct Usage {
     pub available: u64,
 }
 
+/// Of a mounted filesystem.
+#[derive(Clone, Copy)]
+pub struct Fullness {
+    pub used: Bytes,
+    /// Of bytes or of inodes, whichever is more. `None` while the filesystem has yet to grow.
+    pub percent: Option<u8>,
+}
+
+impl Fullness {
+    pub fn of(volume: &Volume, mount: &Mount) -> Option<Self> {
+        let (bytes, inodes) = (volume.kind != AccessType::Block).then(|| usage_of(mount))??;
+        let share = |it: Usage| u128::from(it.used) * 100 / (u128::from(it.used) + u128::from(it.available)).max(1);
+        let percent = share(bytes).max(share(inodes)).try_into().ok().filter(|_| volume.pending_growth().is_none());
+        Some(Self { used: Bytes(bytes.used), percent })
+    }
+}
+
 pub struct Stats {
     pub bytes: Usage,
     pub inodes: Option<Usage>,
@@ -157,7 +174,7 @@ impl Node {
 }
 
 /// In bytes, and in inodes.
-pub fn usage_of(mount: &Mount) -> Option<(Usage, Usage)> {
+fn usage_of(mount: &Mount) -> Option<(Usage, Usage)> {
     let stats = statvfs(&mount.path).ok()?;
     let usage = |total: u64, free: u64, available: u64, unit: u64| Usage {
         total: total.saturating_mul(unit),

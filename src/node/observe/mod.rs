@@ -10,6 +10,6 @@ mod traffic;
 pub use checkup::{Checkup, Overdue, Reading};
 pub use doctor::{Check, Level, examine_machine, examine_stores};
 pub use health::PoolTrouble;
-pub use inspect::{Detail, PoolReport, PoolState, Summary, Usage};
+pub use inspect::{Detail, Fullness, PoolReport, PoolState, Summary, Usage};
 pub use inventory::{Seen, Update};
 pub use traffic::Traffic;

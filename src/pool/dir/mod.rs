@@ -237,6 +237,10 @@ impl Disks for DirPool {
         Bytes::FINEST_STEP
     }
 
+    fn places(&self) -> Vec<PathBuf> {
+        vec![self.root.clone()]
+    }
+
     fn changes_provisioning(&self) -> bool {
         true
     }

@@ -26,7 +26,7 @@ use crate::{
 
 const NOTE: &str = "clean.json";
 /// More than any thin command makes.
-const MOST_COMMITS: u64 = 16;
+pub const MOST_COMMITS: u64 = 16;
 const STRIPE_SIZE: Bytes = Bytes(128 << 10);
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -53,6 +53,8 @@ pub struct State {
     pub is_suspect: bool,
     pub write_failure: Option<String>,
     pub read_only_disk: Option<PathBuf>,
+    /// Why a disk is not being emptied right now.
+    pub removal_obstacle: Option<String>,
 }
 
 impl State {
@@ -148,7 +150,7 @@ impl Turn<'_> {
         self.refresh_after(0)
     }
 
-    fn refresh_after(&mut self, own_commits: u64) -> Result<(), SysError> {
+    pub fn refresh_after(&mut self, own_commits: u64) -> Result<(), SysError> {
         let layout = Layout::read(&mut self.shell, &self.group.spec.name)?;
         let note = self.group.state.lock().note.clone();
         if layout.uuid == note.uuid && layout.seqno < note.seqno && layout.missing_disks() > 0 {

@@ -1,6 +1,6 @@
 //! A volume group as LVM reports it.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
 
 use rangemap::RangeSet;
 use serde_json::Value;
@@ -38,6 +38,17 @@ pub struct PhysicalVolume {
     pub missing: bool,
     pub tags: Vec<String>,
     pub free: Extents,
+    pub extents: u64,
+    /// As of the last report.
+    pub used_extents: u64,
+    /// Each with its logical volume. Only for a disk that is being emptied, since a layout is often cloned.
+    pub segments: Vec<(String, Range<u64>)>,
+}
+
+impl PhysicalVolume {
+    pub fn is_being_removed(&self) -> bool {
+        self.tags.iter().any(|tag| tag == super::tags::REMOVING)
+    }
 }
 
 #[derive(Clone, Default)]
@@ -94,7 +105,7 @@ impl Layout {
     pub fn read(shell: &mut LvmShell, group: &str) -> Result<Self, SysError> {
         let report = shell.run(&format!(
             "fullreport --configreport vg -o vg_uuid,vg_seqno,vg_extent_size,vg_size,vg_tags \
-             --configreport pv -o pv_uuid,pv_name,pv_missing,pv_allocatable,pv_tags \
+             --configreport pv -o pv_uuid,pv_name,pv_missing,pv_allocatable,pv_tags,pv_pe_count,pv_pe_alloc_count \
              --configreport pvseg -o pv_uuid,pvseg_start,pvseg_size,lv_name \
              --configreport lv -o lv_name,lv_size,lv_tags,pool_lv,origin,data_percent,lv_metadata_size,metadata_percent,lv_health_status \
              --configreport seg -o seg_start --all {group}"
@@ -109,17 +120,24 @@ impl Layout {
             ..Self::default()
         };
         for pv in rows(&report, "pv") {
-            let (uuid, missing) = (pv.text("pv_uuid"), pv.text("pv_missing") == "1");
-            let mut free = Extents::new();
-            let usable = !missing && pv.text("pv_allocatable") == "1";
-            for segment in rows(&report, "pvseg")
-                .filter(|segment| usable && segment.0["pv_uuid"] == uuid && segment.0["lv_name"] == "")
-            {
+            let mut disk = PhysicalVolume {
+                path: Some(pv.text("pv_name")).filter(|path| path.starts_with('/')),
+                missing: pv.text("pv_missing") == "1",
+                tags: pv.tags("pv_tags"),
+                extents: pv.number("pv_pe_count")?,
+                used_extents: pv.number("pv_pe_alloc_count")?,
+                ..Default::default()
+            };
+            let (uuid, usable) = (pv.text("pv_uuid"), !disk.missing && pv.text("pv_allocatable") == "1");
+            for segment in rows(&report, "pvseg").filter(|segment| segment.0["pv_uuid"] == uuid) {
                 let (start, length) = (segment.number("pvseg_start")?, segment.number("pvseg_size")?);
-                free.extend((length > 0).then_some(start..start + length));
+                if segment.0["lv_name"] == "" {
+                    disk.free.extend((usable && length > 0).then_some(start..start + length));
+                } else if disk.is_being_removed() {
+                    disk.segments.push((segment.text("lv_name"), start..start + length));
+                }
             }
-            let path = Some(pv.text("pv_name")).filter(|path| path.starts_with('/'));
-            layout.disks.insert(uuid, PhysicalVolume { path, missing, tags: pv.tags("pv_tags"), free });
+            layout.disks.insert(uuid, disk);
         }
         for lv in rows(&report, "lv") {
             let (size, metadata_size) =

@@ -8,6 +8,7 @@ mod disks;
 mod group;
 mod layout;
 mod plan;
+mod removal;
 mod tags;
 mod thin;
 mod views;
@@ -27,7 +28,7 @@ use parking_lot::Mutex;
 
 use super::{
     COPY_UNDER_WAY, Condition, Damage, Devices, Disks, Footprint, Hold, Host, OpenError, PoolError, PoolSpec, Prepare,
-    Records, Space, Tools, Views,
+    Records, Removal, RemovalError, RemovalOrder, Space, Tools, Views,
     marker::{self, Marker},
     spec::GroupSpec,
 };
@@ -108,6 +109,7 @@ impl LvmPool {
         let tidied = [
             turn.flush(),
             turn.welcome_disks(),
+            turn.abort_move(),
             turn.reload_devices(false),
             turn.activate_thin_pool(),
             scratch.try_for_each(|(name, _)| turn.remove(name)),
@@ -123,7 +125,7 @@ impl LvmPool {
         let step = layout.extent.round_up(Bytes::FINEST_STEP);
         let (workers, mapping, probed, opened) = Default::default();
         let mut pool = Self { group: group.clone(), marker, step, workers, mapping, probed, opened, _lock: lock };
-        for work in [cleaner::run, disks::watch] {
+        for work in [cleaner::run, disks::watch, removal::run] {
             let group = group.clone();
             pool.workers.push(
                 thread::Builder::new()
@@ -275,6 +277,19 @@ impl Disks for LvmPool {
         self.step
     }
 
+    fn places(&self) -> Vec<PathBuf> {
+        self.group.state.lock().note.devices.clone()
+    }
+
+    fn remove_disk(
+        &self,
+        disk: &Path,
+        least_size: Bytes,
+        order: RemovalOrder,
+    ) -> Result<Option<Removal>, RemovalError> {
+        removal::order(&self.group, disk, least_size, order)
+    }
+
     fn changes_provisioning(&self) -> bool {
         false
     }
@@ -293,9 +308,10 @@ impl Disks for LvmPool {
         // The ledger adds what thin volumes are known to hold, so the rest of their pool goes here.
         let known = thin::volumes(layout).map(|volume| volume.used).fold(Bytes(0), Bytes::plus);
         let in_thin_pool = thin::pool(layout).map_or(Bytes(0), |pool| pool.size);
+        let (leaving, to_move) = removal::pending(layout);
         Ok(Space {
-            total: layout.size,
-            free: layout.free().plus(cleaner::being_wiped(&state)).plus(in_thin_pool).minus(known),
+            total: layout.size.minus(leaving),
+            free: layout.free().plus(cleaner::being_wiped(&state)).plus(in_thin_pool).minus(known).minus(to_move),
             ready: layout.bytes(plan::total(&state.note.clean)),
             unclean: cleaner::unclean(&state),
             thin_reserve: thin::reserve(layout),

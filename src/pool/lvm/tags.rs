@@ -21,6 +21,8 @@ pub const SCRATCH: &str = "berth.scratch";
 pub const THIN_POOL: &str = "berth.thin";
 /// On a disk whose free space can no longer be vouched for.
 pub const SEEN: &str = "berth.seen";
+/// On a disk that is being emptied.
+pub const REMOVING: &str = "berth.removing";
 
 /// Starts the group's tag for a volume that has gone. `GENERATION:NODE` follows.
 pub fn forwarding_prefix(id: VolumeId) -> String {

@@ -11,10 +11,18 @@ use crate::rpc::{
 };
 use crate::{
     cluster::RouteError,
-    node::{NodeError, examine_stores},
+    node::{Checkup, NodeError, examine_stores},
+    pool::{Removal, RemovalOrder},
     proto::berth::{self, admin_server::Admin},
     volume::{IdType, Location, Secrets},
 };
+
+impl Local {
+    /// Empty is this one.
+    fn expect_this_node(&self, node: &str) -> Result<(), NodeError> {
+        (node.is_empty() || Location::of(node) == self.node.location).then_some(()).ok_or(NodeError::Elsewhere)
+    }
+}
 
 #[tonic::async_trait]
 impl Admin for Local {
@@ -106,6 +114,60 @@ impl Admin for Local {
         self.calls.read("Admin.PreviewSweep", "", async { Err(RouteError::OnlyWithKubernetes.into()) }).await
     }
 
+    async fn plan_evacuation(&self, _: Request<berth::EvacuationRequest>) -> Reply<berth::EvacuationPlan> {
+        self.calls.read("Admin.PlanEvacuation", "", async { Err(RouteError::OnlyWithKubernetes.into()) }).await
+    }
+
+    async fn evacuate(&self, _: Request<berth::EvacuateRequest>) -> Reply<berth::Volume> {
+        self.calls.change("Admin.Evacuate", "", async { Err(RouteError::OnlyWithKubernetes.into()) }).await
+    }
+
+    async fn forget_node(&self, _: Request<berth::ForgetNodeRequest>) -> Reply<berth::ListVolumesResponse> {
+        let refusal = RouteError::CannotForget("only a controller remembers nodes; run this against one");
+        self.calls.change("Admin.ForgetNode", "", async { Err(refusal.into()) }).await
+    }
+
+    async fn note_claim(&self, call: Request<berth::NoteClaimRequest>) -> Reply<berth::Done> {
+        let work = async {
+            let (id, claim, objects) = request::claim_note(call.get_ref())?;
+            self.node.exclusively(id, move |lock| lock.ready(id)?.note_claim(claim, objects)).await?;
+            Ok(berth::Done {})
+        };
+        self.calls.change("Admin.NoteClaim", &call.get_ref().volume, work).await
+    }
+
+    async fn list_usage(&self, call: Request<berth::ListUsageRequest>) -> Reply<berth::UsageList> {
+        let work = async {
+            self.expect_this_node(&call.get_ref().node)?;
+            let Checkup { volumes, copies, .. } = self.node.concurrently(|node| Ok(node.checkup())).await?;
+            let entries = volumes.into_iter().chain(copies).map(|it| reply::usage(&self.node.location, it));
+            Ok(berth::UsageList { entries: entries.collect(), problems: Vec::new() })
+        };
+        self.calls.read("Admin.ListUsage", "", work).await
+    }
+
+    async fn remove_disk(&self, call: Request<berth::RemoveDiskRequest>) -> Reply<berth::DiskRemoval> {
+        let berth::RemoveDiskRequest { disk, node, cancel, only_watch } = call.into_inner();
+        let order = match (cancel, only_watch) {
+            (true, _) => RemovalOrder::Cancel,
+            (_, true) => RemovalOrder::Watch,
+            _ => RemovalOrder::Start,
+        };
+        let work = async {
+            self.expect_this_node(&node)?;
+            let which = request::required("disk", disk.trim())?.to_owned();
+            let (path, left) =
+                self.node.inspect("a removal", None, move |node| node.remove_disk(&which, order)).await?;
+            let mut reply = berth::DiskRemoval { path: path.display().to_string(), ..Default::default() };
+            if let Some((pool, Removal { remaining, obstacle })) = left {
+                (reply.pool, reply.remaining_bytes) = (pool.to_string(), remaining.0);
+                reply.obstacle = obstacle.unwrap_or_default();
+            }
+            Ok(reply)
+        };
+        self.calls.read("Admin.RemoveDisk", &disk, work).await
+    }
+
     async fn list_pools(&self, _: Request<berth::ListPoolsRequest>) -> Reply<berth::ListPoolsResponse> {
         let work = async {
             let reports = self.node.concurrently(|node| Ok(node.pool_reports())).await?;
@@ -148,10 +210,7 @@ impl Admin for Local {
 
     async fn forget_pool(&self, call: Request<berth::ForgetPoolRequest>) -> Reply<berth::Pool> {
         let work = async {
-            let node = &call.get_ref().node;
-            if !node.is_empty() && Location::of(node) != self.node.location {
-                return Err(NodeError::Elsewhere.into());
-            }
+            self.expect_this_node(&call.get_ref().node)?;
             let name = call.get_ref().name.parse().map_err(RequestError::Parameter)?;
             Ok(reply::pool(&self.node.location, self.node.concurrently(move |node| node.forget_pool(&name)).await?))
         };

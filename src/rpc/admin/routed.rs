@@ -5,7 +5,7 @@ use tonic::Request;
 use crate::rpc::{Routed, backups, call::Reply, catalogue::Catalogue, certificate, reply, request, status::Refusal};
 use crate::{
     cluster::{Link, RouteError},
-    kubernetes::{ApiError, Finding, Kubernetes, Prepared, Survey},
+    kubernetes::{ApiError, EvacuationAction, EvacuationStep, Finding, Kubernetes, Prepared, Survey},
     node::{Check, Level, NodeError, examine_stores},
     proto::berth::{self, admin_client::AdminClient, admin_server::Admin},
     volume::{IdType, Location, VolumeId, VolumeName},
@@ -28,9 +28,26 @@ fn preview(survey: Result<Survey, ApiError>) -> berth::SweepPreview {
     berth::SweepPreview { findings, omitted, halt: alarm.unwrap_or_default() }
 }
 
+fn evacuation_step(step: EvacuationStep) -> berth::evacuation_plan::Step {
+    use berth::evacuation_plan::{Action, Step};
+    let (action, to, reason) = match step.action {
+        EvacuationAction::Copy(to) => (Action::Copy, Some(to), String::new()),
+        EvacuationAction::Wait(to, why) => (Action::Wait, to, why.into()),
+        EvacuationAction::Leave(why) => (Action::Leave, None, why.into()),
+        EvacuationAction::Blocked(why) => (Action::Blocked, None, why),
+    };
+    let (volumes, to) =
+        (step.copies.into_iter().map(Into::into).collect(), to.map(|to| to.to_string()).unwrap_or_default());
+    Step { action: action.into(), volumes, pods: step.pods, to, reason }
+}
+
 impl Routed {
     fn kubernetes(&self) -> Result<&Kubernetes, RouteError> {
         self.kubernetes.as_deref().ok_or(RouteError::OnlyWithKubernetes)
+    }
+
+    fn link_to(&self, node: &str) -> Result<Link, Refusal> {
+        Ok(self.cluster.directory().link(&Location::of(request::required("node", node)?))?)
     }
 
     fn examine_conflicts(&self) -> Check {
@@ -185,6 +202,81 @@ impl Admin for Routed {
             .await
     }
 
+    async fn plan_evacuation(&self, call: Request<berth::EvacuationRequest>) -> Reply<berth::EvacuationPlan> {
+        let berth::EvacuationRequest { node, to } = call.get_ref();
+        let work = async {
+            let (node, to) = (request::required("node", node)?, (!to.is_empty()).then_some(to.as_str()));
+            let (host, steps) = self.kubernetes()?.placer.plan_evacuation(node, to).await?;
+            Ok(berth::EvacuationPlan {
+                node: host.name.clone(),
+                from: host.location.to_string(),
+                steps: steps.into_iter().map(evacuation_step).collect(),
+            })
+        };
+        self.calls.read("Admin.PlanEvacuation", node, work).await
+    }
+
+    async fn evacuate(&self, call: Request<berth::EvacuateRequest>) -> Reply<berth::Volume> {
+        let berth::EvacuateRequest { id, from, to, retire } = call.get_ref();
+        let work = async {
+            self.kubernetes()?;
+            let (from, to) = (request::required("from", from)?, request::required("to", to)?);
+            let id = request::volume_or_snapshot(id)?;
+            Ok(self.cluster.evacuate(id, &Location::of(from), &Location::of(to), *retire).await?.into())
+        };
+        self.calls.change("Admin.Evacuate", id, work).await
+    }
+
+    async fn forget_node(&self, call: Request<berth::ForgetNodeRequest>) -> Reply<berth::ListVolumesResponse> {
+        let work = async {
+            let node = Location::of(request::required("node", &call.get_ref().node)?);
+            let given_up = match &self.kubernetes {
+                Some(kubernetes) => kubernetes.losses.forget(&node).await?,
+                None => self.cluster.forget(&node)?,
+            };
+            let volumes = given_up.into_iter().take(MOST_PREVIEWED).map(Into::into).collect();
+            Ok(berth::ListVolumesResponse { volumes, next_token: String::new() })
+        };
+        self.calls.change("Admin.ForgetNode", &call.get_ref().node, work).await
+    }
+
+    async fn note_claim(&self, call: Request<berth::NoteClaimRequest>) -> Reply<berth::Done> {
+        let work = async {
+            let (id, claim, objects) = request::claim_note(call.get_ref())?;
+            Ok(self.locate(id).await?.note_claim(id, claim, objects).await.map(|()| berth::Done {})?)
+        };
+        self.calls.change("Admin.NoteClaim", &call.get_ref().volume, work).await
+    }
+
+    async fn list_usage(&self, call: Request<berth::ListUsageRequest>) -> Reply<berth::UsageList> {
+        let ask = async |link: Link| {
+            link.ask(AdminClient::new(link.channel()).list_usage(berth::ListUsageRequest::default())).await
+        };
+        let work = async {
+            if !call.get_ref().node.is_empty() {
+                return Ok(ask(self.link_to(&call.get_ref().node)?).await?);
+            }
+            let mut all = berth::UsageList::default();
+            for (node, answer) in self.cluster.ask_all(ask).await {
+                match answer {
+                    Ok(its) => all.entries.extend(its.entries),
+                    Err(why) => all.problems.push(format!("{node}: {why}")),
+                }
+            }
+            Ok(all)
+        };
+        self.calls.read("Admin.ListUsage", "", work).await
+    }
+
+    async fn remove_disk(&self, call: Request<berth::RemoveDiskRequest>) -> Reply<berth::DiskRemoval> {
+        let asked = call.get_ref();
+        let work = async {
+            let link = self.link_to(&asked.node)?;
+            Ok(link.change(AdminClient::new(link.channel()).remove_disk(asked.clone())).await?)
+        };
+        self.calls.read("Admin.RemoveDisk", &asked.disk, work).await
+    }
+
     async fn list_pools(&self, _: Request<berth::ListPoolsRequest>) -> Reply<berth::ListPoolsResponse> {
         let work = async {
             let unheard = self.cluster.unheard_peers().into_iter();
@@ -243,7 +335,7 @@ impl Admin for Routed {
                 })
                 .await
             {
-                let remedy = "Start its agent, open its port to the controller, and give both certificates of one authority. If it runs, look for a disk that hangs.";
+                let remedy = "Start its agent, open its port to the controller, and give both certificates of one authority. If it runs, look for a disk that hangs. If it is gone for good, run `berth forget NODE`.";
                 let finding = answer.as_ref().map(|_| "its agent answers".into()).map_err(Clone::clone);
                 checks.push(reply::check(&node, Check::new("peer", finding, Level::Failure, remedy)));
                 checks.extend(answer.map(|its| its.checks).unwrap_or_default());
@@ -256,7 +348,7 @@ impl Admin for Routed {
     async fn forget_pool(&self, call: Request<berth::ForgetPoolRequest>) -> Reply<berth::Pool> {
         let asked = call.get_ref();
         let work = async {
-            let link = self.cluster.directory().link(&Location::of(request::required("node", &asked.node)?))?;
+            let link = self.link_to(&asked.node)?;
             Ok(link.change(AdminClient::new(link.channel()).forget_pool(asked.clone())).await?)
         };
         self.calls.change("Admin.ForgetPool", &asked.name, work).await

@@ -170,7 +170,7 @@ impl Node for Local {
     }
 
     async fn node_get_info(&self, _: Request<csi::NodeGetInfoRequest>) -> Reply<csi::NodeGetInfoResponse> {
-        let accessible_topology = Some(reply::topology(self.node.location.as_str()));
+        let accessible_topology = Some(crate::messages::topology(self.node.location.as_str()));
         let info = csi::NodeGetInfoResponse { node_id: self.node.id.as_str().into(), accessible_topology };
         self.calls.read("NodeGetInfo", "", async { Ok(info) }).await
     }

@@ -65,6 +65,9 @@ impl Controller for Routed {
                 None => request::expect_pinned(&request)?,
             }
             let is_new = self.cluster.directory().named(IdType::Volume, &request.name).is_none();
+            if let Some(kubernetes) = self.kubernetes.as_ref().filter(|_| is_new) {
+                kubernetes.new_claims.admit(&request).await?;
+            }
             if let Some(source) = request.source_id().filter(|_| is_new) {
                 // So that no stale copy is cloned.
                 self.locate(source).await?;
@@ -78,6 +81,9 @@ impl Controller for Routed {
         let asked = call.get_ref();
         let work = async {
             let Some(id) = request::possible_id(&asked.volume_id)? else { return Ok(csi::DeleteVolumeResponse {}) };
+            if let Some(kubernetes) = &self.kubernetes {
+                kubernetes.ownership.note_objects(id).await;
+            }
             self.delete(id).await.map(|()| csi::DeleteVolumeResponse {})
         };
         self.calls.change("DeleteVolume", &asked.volume_id, work).await

@@ -28,7 +28,8 @@ impl AgentService {
         step: impl FnOnce(&NameLock, VolumeId, Owner) -> Result<T, NodeError> + Send + 'static,
     ) -> Reply<T> {
         let work = async {
-            let (id, owner) = (request::id(&order.volume)?, order.title.ok_or(RequestError::Missing("title"))?);
+            let (id, owner) =
+                (request::volume_or_snapshot(&order.volume)?, order.title.ok_or(RequestError::Missing("title"))?);
             Ok(self.local.node.exclusively(id, move |lock| step(lock, id, owner.into())).await?)
         };
         self.local.calls.change(method, &order.volume, work).await
@@ -43,25 +44,35 @@ impl AgentService {
     }
 
     /// Has `work` take in what another node has handed over.
-    async fn take_in(
+    async fn take_in<T>(
         &self,
         method: &'static str,
         berth::Handover { ticket, record }: berth::Handover,
-        work: impl AsyncFnOnce(Volume, RemoteView, Option<Differences>) -> Result<(), Refusal>,
-    ) -> Reply<berth::Done> {
+        is_expected: fn(&Volume) -> bool,
+        work: impl AsyncFnOnce(Volume, RemoteView, Option<Differences>) -> Result<T, Refusal>,
+    ) -> Reply<T> {
         let volume = decode_record::<Volume>(&record).map_err(RequestError::from);
         let subject = volume.as_ref().map(|volume| volume.id.to_string()).unwrap_or_default();
         let work = async {
             let volume = Some(volume?)
-                .filter(|it| !it.is_pinned() && it.id.id_type() == IdType::Volume && it.id.is_in(it.pool.as_str()))
-                .ok_or(NodeError::Outdated("it is not one that moves"))?;
+                .filter(|it| is_expected(it) && it.id.is_in(it.pool.as_str()))
+                .ok_or(NodeError::Outdated("it is not one that moves in this way"))?;
             let mut ticket = ticket.ok_or(NodeError::NeedsTicket(None))?;
             let (source, secret) = (request::ticket(&ticket)?.0, ticket.secret.clone());
             let differences = ticket.differences.take().map(|it| self.transfers.differences(source, secret, it));
-            work(volume, self.remote(ticket)?, differences).await.map(done)
+            work(volume, self.remote(ticket)?, differences).await
         };
         self.local.calls.change(method, &subject, work).await
     }
+}
+
+fn is_unpinned(volume: &Volume) -> bool {
+    !volume.is_pinned() && volume.id.id_type() == IdType::Volume
+}
+
+fn is_pinned_or_snapshot(volume: &Volume) -> bool {
+    let has_its_name = volume.name.digest_as(volume.id.id_type()) == volume.id.name_digest();
+    volume.is_pinned() && has_its_name && matches!(volume.id.id_type(), IdType::Volume | IdType::Snapshot)
 }
 
 fn done((): ()) -> berth::Done {
@@ -108,8 +119,30 @@ impl Custodian for AgentService {
 
     async fn adopt(&self, call: Request<berth::Handover>) -> Reply<berth::Done> {
         let node = self.local.node.clone();
-        let adopt = async move |released, remote, differences| Ok(node.adopt(released, remote, differences).await?);
-        self.take_in("Custodian.Adopt", call.into_inner(), adopt).await
+        let adopt =
+            async move |released, remote, differences| Ok(node.adopt(released, remote, differences).await.map(done)?);
+        self.take_in("Custodian.Adopt", call.into_inner(), is_unpinned, adopt).await
+    }
+
+    async fn offer_pinned(&self, call: Request<berth::Order>) -> Reply<berth::Handover> {
+        let (agent, reader) = (self.clone(), call.get_ref().reader.clone().map(Into::into));
+        let step = move |lock: &NameLock, id, _| {
+            let (offer, record) = lock.ready(id)?.offer_pinned()?;
+            agent.handover(Issued { offer, is_round: false, reader }, &record, unix_nanos())
+        };
+        self.obey("Custodian.OfferPinned", call.into_inner(), step).await
+    }
+
+    async fn import_pinned(&self, call: Request<berth::Handover>) -> Reply<berth::Volume> {
+        let node = self.local.node.clone();
+        let import = async move |original, remote, _| Ok(reply::record(&*node.import_pinned(original, remote).await?));
+        self.take_in("Custodian.ImportPinned", call.into_inner(), is_pinned_or_snapshot, import).await
+    }
+
+    async fn retire_pinned(&self, call: Request<berth::Order>) -> Reply<berth::Done> {
+        let version = Version(call.get_ref().version);
+        let step = move |lock: &NameLock, id, to: Owner| lock.ready(id)?.retire_pinned(version, to.node).map(done);
+        self.obey("Custodian.RetirePinned", call.into_inner(), step).await
     }
 
     async fn cut_round(&self, call: Request<berth::RoundRequest>) -> Reply<berth::Handover> {
@@ -127,9 +160,9 @@ impl Custodian for AgentService {
         let (berth::FollowRequest { handover, base }, node) = (call.into_inner(), self.local.node.clone());
         let follow = async move |volume, remote, differences: Option<_>| {
             let round = Round { volume, remote, differences: differences.ok_or(RequestError::Missing("differences"))? };
-            Ok(node.follow(round, base.map(Version)).await?)
+            Ok(node.follow(round, base.map(Version)).await.map(done)?)
         };
-        self.take_in("Custodian.Follow", handover.unwrap_or_default(), follow).await
+        self.take_in("Custodian.Follow", handover.unwrap_or_default(), is_unpinned, follow).await
     }
 
     async fn end_round(&self, call: Request<berth::RoundRequest>) -> Reply<berth::Done> {

@@ -5,11 +5,14 @@ mod authority;
 mod backups;
 mod conflicts;
 mod drains;
+mod evacuation;
 mod failover;
+mod forgetting;
 mod guards;
 mod monitoring;
 mod move_checks;
 mod moves;
+mod plugin;
 mod standbys;
 mod sweeper;
 
@@ -117,6 +120,51 @@ impl Lab {
         std::thread::spawn(move || client.stage(&at));
         eventually("the step is taken", || self.trap.is_holding());
         self.controller.kill();
+    }
+
+    /// Runs the client as `kubectl berth`, at the controller's socket.
+    fn plugin(&self, args: &[&str]) -> std::process::Output {
+        std::os::unix::process::CommandExt::arg0(&mut self.controller.command(), "kubectl-berth")
+            .args(args)
+            .output()
+            .unwrap()
+    }
+
+    #[track_caller]
+    fn plugin_json(&self, args: &[&str]) -> serde_json::Value {
+        let output = self.plugin(&[args, &["-o", "json"]].concat());
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        serde_json::from_slice(&output.stdout).unwrap()
+    }
+
+    /// Has the PersistentVolume of `provision` deleted with its claim, and waits for the binder.
+    fn await_bound(&self, name: &str) {
+        self.api.patch(PVS, name, json!({"spec": {"persistentVolumeReclaimPolicy": "Delete"}}));
+        self.api.patch(CLAIMS, name, json!({"metadata": {"labels": {"app": "db"}, "annotations": {"note": "mine"}}}));
+        eventually("the claim is bound", || self.api.get(&format!("{CLAIMS}/{name}"))["status"]["phase"] == "Bound");
+    }
+
+    /// The PersistentVolume that the claim is bound to, if there are both.
+    fn pv_of(&self, claim: &str) -> Option<serde_json::Value> {
+        let get = |path: String| self.api.try_call("GET".parse().unwrap(), &path, &serde_json::Value::Null).ok();
+        get(format!("{PVS}/{}", get(format!("{CLAIMS}/{claim}"))?["spec"]["volumeName"].as_str()?))
+    }
+
+    /// Cuts the plugin off from the API server at its `step`th change of a claim or volume. False if it had fewer.
+    fn is_cut_off_at(&self, step: usize, args: &[&str]) -> bool {
+        let count = std::sync::atomic::AtomicUsize::new(0);
+        self.api.inject(move |request| {
+            let counts =
+                request.contains("persistentvolume") && !request.contains("watch") && !request.contains("dryRun");
+            let is_step = counts && (is_soak() || !request.starts_with("GET"));
+            let before = count.fetch_add(is_step.into(), std::sync::atomic::Ordering::Relaxed);
+            (is_step && before >= step).then_some(Fault::Status(500))
+        });
+        let output = self.plugin(args);
+        self.api.heal();
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success() || complaint.contains("injected"), "{complaint}");
+        !output.status.success()
     }
 
     fn cordon(&self, node: &str, is_cordoned: bool) {

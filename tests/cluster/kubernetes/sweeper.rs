@@ -97,11 +97,19 @@ fn what_lies_on_a_lost_node_halts_no_sweep() {
     swept.unswept(|| {
         swept.lab.api.bind("kept", &create("kept", "a"));
         create("forgotten", "b");
+        create("forgotten-too", "b");
     });
     swept.lab.nodes[1].kill();
     swept.await_sweeps("halted", 2);
     swept.lab.api.delete(NODES, "b");
     swept.await_sweeps("done", 2);
+}
+
+#[test]
+fn one_orphan_halts_no_small_cluster() {
+    let swept = Swept::start(&["--sweep-limit", "20"]);
+    swept.create("leak");
+    eventually("it is reclaimed", || swept.names().is_empty());
 }
 
 #[test]

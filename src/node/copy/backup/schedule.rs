@@ -38,7 +38,10 @@ impl Node {
             }
 
             let (attempts, now) = (&self.backups.attempts, linux::unix_nanos());
-            let is_due = |it: &Arc<Volume>| it.state().is_ready() && it.is_backup_due(now);
+            // Noting a backup would end the offer, and so the transfer.
+            let is_sent =
+                |it: &Volume| matches!(it.state(), crate::volume::State::Offered(_)) && self.jobs.is_being_read(it.id);
+            let is_due = |it: &Arc<Volume>| it.state().is_ready() && it.is_backup_due(now) && !is_sent(it);
             let mut due: Vec<_> = records(IdType::Volume).filter(is_due).collect();
             due.sort_by_key(|volume| volume.backup_due_unix_nanos());
             let mut under_way = HashMap::new();

@@ -15,7 +15,7 @@ use crate::{
     kubernetes::{
         self, AuthorityOptions, Keeper, Kubernetes, MetadataService, Options, ServiceName, SweepOptions, Webhook,
     },
-    rpc::{Calls, CertificateMetrics, ClusterMetrics, Routed},
+    rpc::{Calls, CertificateMetrics, ClusterMetrics, Routed, serve_on_loopback},
     volume::{parse_duration, warnings},
 };
 
@@ -86,6 +86,9 @@ struct KubernetesArgs {
     webhook: Option<String>,
     #[arg(long, default_value = "0.0.0.0:9443", value_name = "HOST:PORT")]
     webhook_listen: Address,
+    /// Serve `kubectl berth` on this port of the pod's loopback, to which it forwards
+    #[arg(long, value_name = "PORT", requires = "api")]
+    client_port: Option<u16>,
     /// The sweeper identity's files. Without them, orphans are only reported
     #[arg(long, value_name = "DIR", requires = "api")]
     sweeper_tls_dir: Option<PathBuf>,
@@ -95,7 +98,7 @@ struct KubernetesArgs {
     /// Nothing younger is an orphan
     #[arg(long, default_value = "1h", value_name = "DURATION", value_parser = parse_duration)]
     sweep_grace: Duration,
-    /// A sweep that finds more than this share of all volumes orphaned does nothing
+    /// A sweep that finds more than this share of all volumes orphaned, and more than one, does nothing
     #[arg(long, default_value = "20", value_name = "PERCENT", value_parser = clap::value_parser!(u8).range(0..=100))]
     sweep_limit: u8,
     /// What becomes of an orphan that has held data
@@ -202,7 +205,11 @@ pub fn run(args: ControllerArgs) -> Outcome {
             let webhook = Webhook { admission: kubernetes.admission.clone(), configuration };
             tokio::spawn(webhook.serve(args.kubernetes.webhook_listen.listen().await?));
         }
+        let routes = routed.socket_routes(args.server.driver_name.clone());
+        if let Some(port) = args.kubernetes.client_port {
+            tokio::spawn(serve_on_loopback(Address { host: "127.0.0.1".into(), port }.listen().await?, routes.clone()));
+        }
         args.server.serve_metrics(registry).await?;
-        Ok(args.server.endpoint.serve(routed.socket_routes(args.server.driver_name.clone()), stop).await?)
+        Ok(args.server.endpoint.serve(routes, stop).await?)
     })
 }

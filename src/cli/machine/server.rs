@@ -9,10 +9,11 @@ use tokio_util::sync::CancellationToken;
 use tracing::Level;
 use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
-use super::{DEFAULT_ENDPOINT, Outcome, metrics};
+use super::{Outcome, metrics};
 use crate::{
     cluster::Address,
-    rpc::{Calls, DriverName, Endpoint},
+    endpoint::{DEFAULT_ENDPOINT, Endpoint},
+    rpc::{Calls, DriverName},
     store::{StoreSpec, Stores},
     volume::{Map, Quoted},
 };

@@ -12,7 +12,7 @@ use load::{Area, Load};
 use tokio::signal::unix::{SignalKind, signal};
 use tonic::Code;
 
-use super::{
+use crate::cli::{
     Outcome,
     client::{Client, Refused, ReportArgs, answer},
     mount,
@@ -78,8 +78,12 @@ pub fn run(BenchArgs { pool, size, duration, report }: BenchArgs) -> Outcome {
             return Err("a pool is measured on its node; give --endpoint the socket of that node's agent".into());
         }
         let name = format!("berth-bench-{:08x}", u32::from_ne_bytes(linux::random()?));
-        let bench =
-            Bench { client, target: client.endpoint.path().with_file_name(&name), name, turn: duration / TURNS };
+        let bench = Bench {
+            client,
+            target: client.socket.as_ref().ok_or("run it on the pool's node")?.path().with_file_name(&name),
+            name,
+            turn: duration / TURNS,
+        };
         let [interrupt, terminate, hangup] =
             [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()].map(signal);
         let (mut interrupt, mut terminate, mut hangup) = (interrupt?, terminate?, hangup?);

@@ -6,7 +6,7 @@ use clap::{ArgAction, Args, builder::BoolishValueParser};
 use prometheus_client::registry::{Registry, Unit};
 
 use super::{
-    Outcome,
+    Outcome, SiteArgs,
     server::{self, ServerArgs},
 };
 use crate::{
@@ -28,10 +28,10 @@ pub struct ServeArgs {
     /// pools [default: default=dir:STATE_DIR/pools/default]
     #[arg(long = "pool", value_name = "NAME=dir:PATH|NAME=lvm:VG")]
     pools: Vec<PoolSpec>,
-    /// The cgroup that I/O limits are set on, relative to the hierarchy's root [default: kubelet's
-    /// and Nomad's]
-    #[arg(long, value_name = "NAME")]
-    workload_cgroup: Option<CgroupName>,
+    /// The cgroup that I/O limits are set on, relative to the hierarchy's root. Repeat it for more
+    /// [default: kubelet's, and Nomad's with Docker's]
+    #[arg(long = "workload-cgroup", value_name = "NAME")]
+    workload_cgroups: Vec<CgroupName>,
     /// Where Berth remembers its pools and mounts. Keep it off the pools' disks
     #[arg(long, env = "BERTH_STATE_DIR", default_value = "/var/lib/berth", value_name = "DIR")]
     state_dir: PathBuf,
@@ -47,16 +47,6 @@ pub struct ServeArgs {
     /// How long the trash keeps the old copy of a volume that has moved, and an orphan
     #[arg(long, default_value = "7d", value_name = "DURATION", value_parser = parse_duration)]
     keep_old_copies_for: Duration,
-}
-
-#[derive(Args)]
-pub struct SiteArgs {
-    /// This node's name [default: the host name]
-    #[arg(long, value_name = "NAME")]
-    node_id: Option<NodeId>,
-    /// A YAML file of pools, with the rules for the disks that they may claim, and of stores
-    #[arg(long, value_name = "FILE")]
-    pub config: Option<PathBuf>,
 }
 
 impl SiteArgs {
@@ -141,7 +131,7 @@ impl ServeArgs {
             pools,
             stores: self.server.open_stores(stores, Some(&state_dir))?,
             state_dir,
-            workload_cgroup: self.workload_cgroup.clone(),
+            workload_cgroups: self.workload_cgroups.clone(),
             longest_freeze: self.longest_freeze,
             linear_mapping: self.linear_mapping,
             abandon_after: self.abandon_after,
