@@ -41,7 +41,10 @@ stores: []
 #    privateCa: false                 # true needs ca.crt
 
 node:
+  # kubelet's --root-dir, as it is written. docs/kubernetes.md has it for k0s and MicroK8s.
   kubeletDir: /var/lib/kubelet
+  # The kernel's modules, for lvm pools and encryption. Empty mounts none, for nodes that load them by themselves.
+  modulesDir: /lib/modules
   # Where a node remembers its pools. Keep it off the disks of pools that are mounted separately.
   stateDir: /var/lib/berth
   # Empty finds kubelet's.
@@ -80,6 +83,9 @@ controller:
   resources:
     requests: {cpu: 10m, memory: 32Mi}
 
+# A ResourceQuota for the system priority classes above, without which GKE starts none of the pods.
+priorityQuota: true
+
 # For volumes whose class has failover=durability or availability. docs/failover.md explains them.
 failover:
   # How long a node must be out of reach, and its Node deleted or out of service, to count as lost.
@@ -99,7 +105,7 @@ sweeper:
   interval: 10m
   # Nothing younger is an orphan.
   grace: 1h
-  # A sweep that finds more than this percentage of all volumes orphaned does nothing.
+  # A sweep that finds more than this percentage of all volumes orphaned, and more than one, does nothing.
   limit: 20
   # report or trash. An orphan that never held data is erased.
   orphansWithData: report
@@ -172,7 +178,8 @@ encryption:
   secretNamespace: ""
 
 snapshots:
-  # auto: if the cluster has the VolumeSnapshot CRDs. They come with the snapshot controller, and not with this chart.
+  # auto: unless the cluster is known to lack the VolumeSnapshot CRDs, which come with the snapshot controller.
+  # `helm template` does not know, so set this to false there if it does.
   enabled: auto
   # Empty makes no VolumeSnapshotClass.
   className: berth
@@ -191,6 +198,7 @@ snapshots:
     tlsSecret: ""
     caCert: ""
 
+# They need Kubernetes 1.34.
 # A class change leaves the keys that it does not name as they are, so each of these names the same ones.
 volumeAttributesClasses:
   berth-unlimited: {iops: unlimited, throughput: unlimited}

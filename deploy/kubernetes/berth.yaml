@@ -68,6 +68,22 @@ spec:
     - ports:
         - {port: 9443, protocol: TCP}
 ---
+# GKE admits pods of these classes outside kube-system only where a quota names them. It limits nothing.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: berth-priority
+  namespace: "berth"
+  labels:
+    app.kubernetes.io/name: berth
+    app.kubernetes.io/instance: "berth"
+    app.kubernetes.io/component: priority
+spec:
+  hard: {pods: 1G}
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: ["system-node-critical","system-cluster-critical"]}
+---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
@@ -130,10 +146,23 @@ parameters:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
+  name: berth-operator
+rules:
+  - {apiGroups: [""], resources: [persistentvolumes, persistentvolumeclaims], verbs: [get, list, create, patch, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, create, delete]}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+  - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+  - {apiGroups: [""], resources: [nodes], verbs: [patch]}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
   name: berth-controller
 rules:
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
-  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, update]}
+  # It makes a claim again that has never been used, and was bound where its pod's other claims do not fit.
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, update, patch, create, delete]}
   - {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [patch]}
   - {apiGroups: [""], resources: [events], verbs: [create, patch]}
   - {apiGroups: [""], resources: [nodes, pods], verbs: [get, list, watch]}
@@ -151,6 +180,20 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: berth-controller}
 subjects:
   - {kind: ServiceAccount, name: berth-controller, namespace: "berth"}
+---
+# What `kubectl berth` needs. The chart binds them to nobody.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: berth-operator
+  namespace: "berth"
+  labels:
+    app.kubernetes.io/name: berth
+    app.kubernetes.io/instance: "berth"
+    app.kubernetes.io/component: operator
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [""], resources: [pods/portforward], verbs: [get, create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -405,6 +448,7 @@ spec:
             - --authority=berth-authority
             - --agent-account=berth-node
             - --certificate-lifetime=24h
+            - --client-port=9813
             - --lost-after=5m
             - --webhook=berth-pods
             - --longest-eviction-hold=10m

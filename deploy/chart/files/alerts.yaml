@@ -21,6 +21,16 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations: {summary: 'The pool {{ $labels.pool }} on {{ $labels.node }} lacks a disk.'}
+      - alert: BerthDiskWornOut
+        expr: berth_disk_life_used_percent >= 90
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: 'The disk {{ $labels.serial }} on {{ $labels.node }} has used {{ $value }}% of its rated life.'}
+      - alert: BerthDiskFailing
+        expr: berth_disk_critical_warning > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: 'The disk {{ $labels.serial }} on {{ $labels.node }} reports a critical warning. Run berth doctor.'}
       - alert: BerthPoolNearlyFull
         expr: max by (node, pool) (berth_pool_available_bytes{provisioning="thick"}) / max by (node, pool) (berth_pool_size_bytes) < 0.1
         for: 15m
@@ -50,6 +60,11 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations: {summary: 'The volume of {{ $labels.claim_namespace }}/{{ $labels.claim }} is nearly full.'}
+      - alert: BerthGrowthStopped
+        expr: berth_volume_growth_stopped == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: 'The volume of {{ $labels.claim_namespace }}/{{ $labels.claim }} is past growAt, and its cap or its pool stops it.'}
       - alert: BerthCallsFailing
         expr: sum by (method) (rate(berth_call_duration_seconds_count{code=~"Internal|Unavailable"}[10m])) > 0
         for: 30m

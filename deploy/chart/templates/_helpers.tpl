@@ -97,13 +97,25 @@ livenessProbe:
   timeoutSeconds: 10
 {{- end }}
 
-{{/* Empty where there are no snapshots. */}}
-{{- define "berth.snapshots" -}}
-{{- $enabled := toString .Values.snapshots.enabled }}
-{{- if or (eq $enabled "true") (and (eq $enabled "auto") (.Capabilities.APIVersions.Has "snapshot.storage.k8s.io/v1/VolumeSnapshotClass")) }}yes{{ end }}
+{{/* Empty unless Helm was told what the cluster serves, as it is not by a plain `helm template`. */}}
+{{- define "berth.knowsApis" -}}
+{{ if .Capabilities.APIVersions.Has "v1/Pod" }}yes{{ end }}
 {{- end }}
 
-{{/* Empty where there are no group snapshots. The values of an earlier release have no such key. */}}
+{{/* Empty where there are no attributes classes. The sidecars read only v1, which came with 1.34. */}}
+{{- define "berth.attributesClasses" -}}
+{{ if or (semverCompare ">=1.34.0-0" .Capabilities.KubeVersion.Version) (.Capabilities.APIVersions.Has "storage.k8s.io/v1/VolumeAttributesClass") }}yes{{ end }}
+{{- end }}
+
+{{/* Empty where there are no snapshots. They are left out only if the CRDs are known to be missing. */}}
+{{- define "berth.snapshots" -}}
+{{- $enabled := toString .Values.snapshots.enabled }}
+{{- $found := or (.Capabilities.APIVersions.Has "snapshot.storage.k8s.io/v1/VolumeSnapshotClass") (not (include "berth.knowsApis" .)) }}
+{{- if or (eq $enabled "true") (and (eq $enabled "auto") $found) }}yes{{ end }}
+{{- end }}
+
+{{/* Empty where there are no group snapshots. Without their CRDs the snapshotter would take no snapshot at all, so
+`auto` needs to see them. The values of an earlier release have no such key. */}}
 {{- define "berth.groups" -}}
 {{- $enabled := toString (dig "groups" "auto" .Values.snapshots) }}
 {{- $found := .Capabilities.APIVersions.Has "groupsnapshot.storage.k8s.io/v1/VolumeGroupSnapshotClass" }}
@@ -123,5 +135,17 @@ livenessProbe:
 {{- define "berth.metadataIsIssued" -}}
 {{- with include "berth.metadataSecret" . }}
 {{- if not (or $.Values.snapshots.metadata.tlsSecret (lookup "v1" "Secret" $.Release.Namespace .)) }}yes{{ end }}
+{{- end }}
+{{- end }}
+
+{{/* What the values leave open or ask for, and this rendering lacks: a line for each. */}}
+{{- define "berth.omissions" -}}
+{{- if and .Values.volumeAttributesClasses (not (include "berth.attributesClasses" .)) }}
+No VolumeAttributesClass is made: they need Kubernetes 1.34, and this is {{ .Capabilities.KubeVersion.Version }}.
+{{- end }}
+{{- if and (eq (toString .Values.snapshots.enabled) "auto") (not (include "berth.snapshots" .)) }}
+Snapshots are off: the cluster lacks the VolumeSnapshot CRDs. Install them, and upgrade this release.
+{{- else if and (include "berth.snapshots" .) (eq (toString (dig "groups" "auto" .Values.snapshots)) "auto") (not (include "berth.groups" .)) }}
+Group snapshots are off: their CRDs were not seen. If the cluster has them, set snapshots.groups=true.
 {{- end }}
 {{- end }}

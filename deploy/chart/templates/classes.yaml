@@ -1,3 +1,6 @@
+{{- range splitList "\n" (include "berth.omissions" .) | compact }}
+# {{ . }}
+{{- end }}
 apiVersion: storage.k8s.io/v1
 kind: CSIDriver
 metadata:
@@ -29,14 +32,10 @@ mountOptions: {{ toJson . }}
 {{- end }}
 {{- end }}
 {{- end }}
-{{- $version := "" }}
-{{- range list "storage.k8s.io/v1beta1" "storage.k8s.io/v1" }}
-{{- if $.Capabilities.APIVersions.Has (printf "%s/VolumeAttributesClass" .) }}{{ $version = . }}{{ end }}
-{{- end }}
 {{- range $name, $parameters := .Values.volumeAttributesClasses }}
-{{- if and $version $parameters }}
+{{- if and (include "berth.attributesClasses" $) $parameters }}
 ---
-apiVersion: {{ $version }}
+apiVersion: storage.k8s.io/v1
 kind: VolumeAttributesClass
 metadata:
   name: {{ $name | quote }}

@@ -76,6 +76,7 @@ spec:
             - --metadata-service={{ .Release.Name }}-snapshot-metadata.{{ .Release.Namespace }}.svc:6443
             - --metadata-tls-dir=/etc/metadata
             {{- end }}
+            - --client-port=9813
             - --lost-after={{ .Values.failover.lostAfter }}
             {{- if .Values.failover.webhook }}
             - --webhook={{ .Release.Name }}-pods

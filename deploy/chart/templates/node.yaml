@@ -40,7 +40,7 @@
 {{- if not (hasPrefix (printf "%s/" $state) .path) }}{{ $disks = append $disks (clean .path) }}{{ end }}
 {{- end }}
 {{- end }}
-{{- $modules := or $lvm ($.Values.encryption | default dict).enabled }}
+{{- $modules := and (or $lvm ($.Values.encryption | default dict).enabled) (dig "modulesDir" "/lib/modules" $.Values.node) }}
 {{- $config := dict "pools" $pools }}
 {{- with $stores }}{{ $_ := set $config "stores" . }}{{ end }}
 {{- $config = toJson $config }}
@@ -180,7 +180,7 @@ spec:
         - {name: lvm-locks, hostPath: {path: /run/lock/lvm, type: DirectoryOrCreate}}
         {{- end }}
         {{- if $modules }}
-        - {name: modules, hostPath: {path: /lib/modules}}
+        - {name: modules, hostPath: {path: {{ $modules | quote }}}}
         {{- end }}
         {{- range .Values.stores }}
         {{- if .secret }}

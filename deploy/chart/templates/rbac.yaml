@@ -20,7 +20,8 @@ metadata:
   name: {{ $name }}
 rules:
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
-  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, update]}
+  # It makes a claim again that has never been used, and was bound where its pod's other claims do not fit.
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, update, patch, create, delete]}
   - {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [patch]}
   - {apiGroups: [""], resources: [events], verbs: [create, patch]}
   - {apiGroups: [""], resources: [nodes, pods], verbs: [get, list, watch]}
