@@ -10,7 +10,7 @@ BUILT = cargo $(1) --locked --no-run --message-format json-render-diagnostics | 
 
 export PATH := $(PATH):$(abspath $(TARGET))/helm/bin:$(abspath $(TARGET))/api-server/bin:$(abspath $(TARGET))/s3-server/bin
 
-.PHONY: run install test soak test-guest released test-released sanity e2e e2e-failover e2e-backups e2e-standbys e2e-upgrade e2e-lvm conformance e2e-nomad bench lint manifests tools test-tools lvm-tools guest-tools api-server s3-server
+.PHONY: run install test soak test-guest released test-released sanity e2e e2e-chores e2e-distributions e2e-failover e2e-backups e2e-standbys e2e-upgrade e2e-lvm conformance e2e-nomad bench dist test-dist lint lint-macos manifests tools test-tools lvm-tools guest-tools api-server s3-server
 
 run: install
 	$(AS_ROOT) $(PREFIX)/bin/berth serve
@@ -20,6 +20,8 @@ install: tools
 	$(AS_ROOT) install -D $(TARGET)/release/berth $(PREFIX)/bin/berth
 
 test: test-tools api-server s3-server sanity
+	scripts/install-helm.sh $(abspath $(TARGET))/helm
+	tests/chart/run.sh
 	cargo $(CARGO_AS_ROOT) test --locked
 
 # SEED=N repeats a run.
@@ -51,6 +53,19 @@ sanity: test-tools
 e2e: lvm-tools
 	cargo build --locked --tests
 	$(AS_ROOT) tests/e2e/kubernetes.sh $(TARGET)/debug/berth
+ifndef KUBECONFIG
+	$(MAKE) e2e-chores
+endif
+
+e2e-chores: lvm-tools
+	cargo build --locked --tests
+	$(AS_ROOT) tests/e2e/chores.sh $(TARGET)/debug/berth
+
+# With the oldest Kubernetes that the chart takes.
+e2e-distributions: lvm-tools
+	cargo build --locked --tests
+	test -d $(TARGET)/oldest-kubernetes || micromamba create -q -y -p $(abspath $(TARGET))/oldest-kubernetes -c conda-forge kubernetes-server=1.31
+	PATH="$(abspath $(TARGET))/oldest-kubernetes/bin:$$PATH" $(AS_ROOT) tests/e2e/distributions.sh $(TARGET)/debug/berth
 
 e2e-failover: lvm-tools
 	cargo build --locked --tests
@@ -127,10 +142,10 @@ tools:
 
 test-tools: tools
 	$(INSTALL_PACKAGES) losetup:mount findmnt:util-linux fio:fio jq:jq script:bsdutils openssl:openssl prometheus:prometheus \
-	  rclone:rclone pg_ctlcluster:postgresql $(PYTHON_PACKAGES)
+	  rclone:rclone rsync:rsync pg_ctlcluster:postgresql $(PYTHON_PACKAGES)
 
 api-server:
-	scripts/install-from-conda.sh $(abspath $(TARGET))/api-server kube-apiserver:kubernetes-server=1.34 etcd:etcd
+	scripts/install-from-conda.sh $(abspath $(TARGET))/api-server kube-controller-manager:kubernetes-server=1.34 kube-apiserver:kubernetes-server=1.34 etcd:etcd
 
 s3-server:
 	scripts/install-from-conda.sh $(abspath $(TARGET))/s3-server minio:minio-server restic:restic

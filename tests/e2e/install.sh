@@ -146,7 +146,13 @@ affinity=$(jq -cn '{nodeAffinity: {requiredDuringSchedulingIgnoredDuringExecutio
   [$ARGS.positional[] | {matchFields: [{key: "metadata.name", operator: "In", values: [.]}]}]}}}' --args "${hosts[@]:0:2}")
 chart_flags+=(--set-json "controller.affinity=$affinity")
 [ -z "${KUBECONFIG:-}" ] || chart_flags+=(--set-json "node.affinity=$affinity")
-chart install
+if [ -n "${is_rendered:-}" ]; then
+  install_snapshot_api
+  helm template e2e deploy/chart --namespace berth-e2e --values tests/e2e/values.yaml "${chart_flags[@]}" \
+    --kube-version "$(kube version -o json | jq -r .serverVersion.gitVersion)" | kube apply -f - >/dev/null
+else
+  chart install
+fi
 driver apply -f - >/dev/null <<E
 kind: DaemonSet
 apiVersion: apps/v1

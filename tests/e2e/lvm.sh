@@ -8,6 +8,7 @@ suite_flags="--values tests/e2e/lvm-values.yaml"
 . tests/e2e/install.sh
 . tests/e2e/lab/guest.sh
 . tests/e2e/postgres.sh
+. tests/e2e/manual.sh
 databases=(thick thin)
 
 loaded_targets() { in_guest 'cut -d" " -f1 /proc/modules' | { grep -xE 'dm_(snapshot|thin_pool)' || true; } | sort | xargs; }
@@ -152,6 +153,21 @@ an_encrypted_claim_grows_and_leaves_no_plaintext() {
   remove pod/secret pvc/secret
 }
 
+a_disk_is_removed_under_load() {
+  local name id loads=()
+  install_plugin
+  holds "the doctor" "0% of its rated life is used" "$(manual replace-a-node "Replace a disk")"
+  for id in $(client volume list --deleted | jq -r '.[].id'); do client volume purge "$id" >/dev/null; done
+  for name in "${databases[@]}"; do
+    run_bank "$name" 45 >/dev/null &
+    loads+=($!)
+  done
+  holds "the answer" "can be taken out" "$(manual replace-a-node "Replace a disk" 2 "s/S5GXNX0T1234/disk1/; s/node-1/$guest/")"
+  for id in "${loads[@]}"; do wait "$id"; done
+  same "the disks in the pool" disk2 "$(client disk list | jq -r 'map(select(.pool == "default").serial) | join(" ")')"
+  for name in "${databases[@]}"; do check_bank "$name"; done
+}
+
 receipts() { query "$1" 'select count(*) from receipts'; }
 has_receipts() { (($(receipts "$1") >= $2)) && echo yes; }
 has_rebooted() { [ "$(boot_id)" != "$1" ] && echo yes; }
@@ -203,5 +219,6 @@ scenario a_class_limits_the_io_of_the_running_pod
 scenario both_grow_under_load
 scenario a_snapshot_under_load_is_restored
 scenario both_move_to_a_dir_node_and_back
+scenario a_disk_is_removed_under_load
 scenario a_power_cut_under_load_loses_no_commit
 scenario deleting_everything_leaves_an_empty_group

@@ -10,7 +10,8 @@ export STATE=${TMPDIR:-/tmp}/berth-e2e.$$
 . tests/e2e/lab/s3.sh
 
 need nomad "conda-forge has it."
-scripts/install-packages.sh ip:iproute2 busybox:busybox-static pgrep:procps jq:jq
+need dockerd "Debian's docker.io has it."
+scripts/install-packages.sh containerd:containerd ip:iproute2 busybox:busybox-static pgrep:procps jq:jq
 nomad() { on host env NOMAD_CLI_SHOW_HINTS=false nomad "$@"; }
 plugin_dir=/var/lib/nomad/client/csi/node/berth
 pool=$STATE/host/var/lib/berth/pools/default
@@ -35,7 +36,10 @@ refuses() {
   holds "the refusal" "$3" "$(tr -s '\n\t ' ' ' <<<"$output")"
 }
 
+# start_user [docker]
 start_user() {
+  local driver=${1:-exec} container=""
+  [ "$driver" = exec ] || container=$'image = "localhost/busybox:dev"\nnetwork_mode = "none"'
   nomad job run -detach - >/dev/null <<E
 job "user" {
   group "user" {
@@ -46,8 +50,9 @@ job "user" {
       attachment_mode = "file-system"
     }
     task "user" {
-      driver = "exec"
+      driver = "$driver"
       config {
+        $container
         command = "/bin/busybox"
         args    = ["sleep", "86400"]
       }
@@ -68,7 +73,7 @@ stop_user() {
   until_prints "" status .AccessMode
 }
 
-# The shipped job, with each container swapped for a plain process, so that no Docker is needed. run_job FLAG...
+# The shipped job, with each container swapped for a plain process, so that no image is needed. run_job FLAG...
 run_job() {
   nomad job run -output -var image=unused -var 'stores=["far=s3://bucket/berth,endpoint=http://127.0.0.1:9000"]' "$@" - <deploy/nomad/berth.nomad.hcl |
     jq --arg berth "$berth" --arg dir "$plugin_dir" '.Job.TaskGroups[].Tasks[] |=
@@ -189,6 +194,30 @@ the_client_gets_a_certificate_of_its_own() {
   has_its_data
 }
 
+# The rate of so many direct writes in the task.
+iops() {
+  local start=$EPOCHREALTIME
+  in_task "/bin/busybox dd if=/dev/zero of=/data/io bs=4k count=$1 oflag=direct conv=notrunc 2>/dev/null"
+  echo $(($1 * 1000000 / (${EPOCHREALTIME/./} - ${start/./})))
+}
+
+limits_hold_for_exec_and_docker_tasks() {
+  local driver free slow sockets=("$STATE"/host/var/lib/nomad/client/csi/plugins/*/csi.sock)
+  limit() { on host "$berth" volume modify data "iops=$1" --endpoint "${sockets[0]#"$STATE"/host}" >/dev/null; }
+  limit 100
+  # Docker makes its cgroup only with its first container, which comes after the limit.
+  for driver in exec docker; do
+    stop_user
+    start_user $driver
+    slow=$(iops 500)
+    limit 0
+    free=$(iops 2000)
+    limit 100
+    echo "    $driver: $free IOPS with no limit, and $slow under 100"
+    ((slow <= 110 && free > 200)) || fail "the limit is not in force"
+  done
+}
+
 a_delete_leaves_nothing() {
   stop_user
   nomad volume delete -type csi data >/dev/null
@@ -197,10 +226,22 @@ a_delete_leaves_nothing() {
   same "the mounts" "" "$(on host grep -F "$plugin_dir/" /proc/mounts || true)"
 }
 
+start_docker() {
+  # It writes a key under /etc.
+  on host sh -c 'mkdir /run/etc /run/etc.work; mount -t overlay -o lowerdir=/etc,upperdir=/run/etc,workdir=/run/etc.work etc /etc'
+  echo '{}' >"$STATE/docker.json"
+  daemon host docker dockerd --config-file "$STATE/docker.json" --bridge none --iptables=false --storage-driver vfs
+  await 60 on host docker info
+  add_busybox "$STATE/busybox"
+  image busybox "$STATE/busybox" '"Cmd":["sh"]'
+  on host docker load <"$STATE/images/busybox.tar" >/dev/null
+}
+
 mkdir -p "$STATE"
 touch "$STATE/.lab"
 trap finish EXIT
 boot host
+start_docker
 daemon host nomad nomad agent -dev -config "$PWD/tests/e2e/lab/nomad.hcl"
 await 60 nomad node status -self
 nomad version | sed -n 1p
@@ -213,4 +254,5 @@ scenario compatible_repeats_keep_the_volume
 scenario a_thin_snapshot_is_restored
 scenario a_backup_outlives_its_volume
 scenario the_client_gets_a_certificate_of_its_own
+scenario limits_hold_for_exec_and_docker_tasks
 scenario a_delete_leaves_nothing

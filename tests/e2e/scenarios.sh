@@ -94,7 +94,8 @@ an_infeasible_class_shows_and_can_be_taken_back() {
     set_class plain '"e2e-impossible"'
     is_infeasible plain
     set_class plain "$none"
-    until_prints "" field pvc/plain '{.status.conditions[?(@.type=="ModifyingVolume")].type}'
+    until_prints "" modify_status plain
+    until_prints "" conditions plain
     same "the parameters" "$before" "$(volume plain .parameters)"
     class_is plain ""
     inside plain 'touch /data/still-writable'
@@ -186,7 +187,7 @@ a_claim_deleted_by_mistake_is_undeleted() {
   until_prints 2 volume_count
   same "the trash" "$id" "$(client volume list --deleted | jq -r '.[].deleted.id')"
 
-  driver exec deploy/e2e-controller -c berth -- berth volume undelete "$id" --storage-class berth-e2e --attributes-class e2e-kept |
+  driver exec deploy/e2e-controller -c berth -- berth volume undelete berth-e2e-apps/precious |
     kube apply -f - >/dev/null
   claim precious 300Mi 'volumeAttributesClassName: e2e-kept'
   pod rescuer precious
@@ -200,7 +201,7 @@ a_claim_deleted_by_mistake_is_undeleted() {
 
 a_leak_is_swept() {
   rbac_refused_nothing
-  chart upgrade --set sweeper.interval=2s --set sweeper.grace=0s --set sweeper.limit=50 --set sweeper.orphansWithData=trash
+  chart upgrade --set sweeper.interval=2s --set sweeper.grace=0s --set sweeper.orphansWithData=trash
   driver_is_up
   claim leak 300Mi
   pod leak leak

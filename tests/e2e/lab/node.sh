@@ -69,7 +69,7 @@ volumeStatsAggPeriod: 10s
 makeIPTablesUtilChains: false
 E
   cat >"$STATE/$n/kubelet.sh" <<E
-exec $(command -v kubelet) --config $STATE/$n/kubelet.yaml --kubeconfig $STATE/$n.conf --node-ip 10.77.0.1$1 -v 2 "\$@"
+exec $(command -v kubelet) --config $STATE/$n/kubelet.yaml --kubeconfig $STATE/$n.conf --root-dir $KUBELET_DIR --node-ip 10.77.0.1$1 -v 2 "\$@"
 E
 }
 
