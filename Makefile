@@ -2,6 +2,7 @@
 AS_ROOT := $(CURDIR)/scripts/as-root.sh
 CARGO_AS_ROOT := --config 'target."cfg(unix)".runner = ["$(AS_ROOT)"]'
 TARGET := $(or $(CARGO_TARGET_DIR),target)
+DIST := $(abspath $(TARGET))/dist
 PREFIX ?= /usr/local
 INSTALL_PACKAGES := $(AS_ROOT) scripts/install-packages.sh
 PYTHON_PACKAGES := $(foreach name,cryptography zstandard,/usr/lib/python3/dist-packages/$(name):python3-$(name))
@@ -10,7 +11,7 @@ BUILT = cargo $(1) --locked --no-run --message-format json-render-diagnostics | 
 
 export PATH := $(PATH):$(abspath $(TARGET))/helm/bin:$(abspath $(TARGET))/api-server/bin:$(abspath $(TARGET))/s3-server/bin
 
-.PHONY: run install test soak test-guest released test-released sanity e2e e2e-chores e2e-distributions e2e-failover e2e-backups e2e-standbys e2e-upgrade e2e-lvm conformance e2e-nomad bench dist test-dist lint lint-macos manifests tools test-tools lvm-tools guest-tools api-server s3-server
+.PHONY: run install test soak test-guest released test-released sanity e2e e2e-chores e2e-distributions e2e-failover e2e-backups e2e-standbys e2e-upgrade e2e-lvm conformance e2e-nomad bench dist dist-plugin test-dist lint lint-macos manifests tools test-tools lvm-tools guest-tools api-server s3-server
 
 run: install
 	$(AS_ROOT) $(PREFIX)/bin/berth serve
@@ -113,10 +114,33 @@ else
 	  $$($(call BUILT,bench --bench topolvm,topolvm))"
 endif
 
+dist: dist-plugin
+	cargo package --locked --no-verify
+	cp $(TARGET)/package/berth-csi-*.crate $(DIST)
+	scripts/install-helm.sh $(abspath $(TARGET))/helm
+	helm package deploy/chart --destination $(DIST)
+	$(AS_ROOT) scripts/dist-image.sh $(DIST) $(TARGET)/release/berth
+
+# Also on macOS. DIST_URL is where the archives will be published.
+dist-plugin:
+	cargo build --locked --release
+	scripts/dist-plugin.sh $(DIST) $(TARGET)/release/berth "$(or $(DIST_URL),file://$(DIST))"
+
+test-dist: test-tools dist lint-macos
+	tests/dist/run.sh $(DIST)
+
+# Checks the client on Linux. Linking it takes Apple's SDK.
+lint-macos:
+	rustup target add aarch64-apple-darwin
+	scripts/install-from-conda.sh $(abspath $(TARGET))/zig zig:zig
+	PATH="$$PATH:$(abspath $(TARGET))/zig/bin" CRATE_CC_NO_DEFAULTS=1 CC_aarch64_apple_darwin="zig cc -target aarch64-macos" \
+	  cargo clippy --locked --target aarch64-apple-darwin -- -D warnings
+
 lint:
 	$(INSTALL_PACKAGES) cc:build-essential shellcheck:shellcheck /usr/bin/mypy:mypy /usr/bin/pyflakes3:pyflakes3 $(PYTHON_PACKAGES)
 	cargo fmt --check
-	cargo clippy --locked --bins --tests --benches --test guest --test released --bench encryption -- -D warnings
+	cargo clippy --locked --bins --tests -- -D warnings
+	cargo clippy --locked --test '*' --bench '*' -- -D warnings
 	shellcheck -x .ci/run tests/e2e/lab/node-bin/* $$(git ls-files '*.sh')
 	/usr/bin/pyflakes3 scripts/*.py
 	/usr/bin/mypy --strict --cache-dir $(TARGET)/mypy scripts/*.py

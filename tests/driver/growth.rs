@@ -20,7 +20,6 @@ fn a_volume_grows_until_its_cap_or_its_pool_stops_it() {
     eventually("it has grown to its cap", || size_of(&berth) == 340 * MI);
     assert_holds(&berth.finding("growth")["finding"], &["it has reached growTo=340Mi"]);
 
-    run("fallocate", &["-l", "240M", text(&at.target.join("filler"))]);
     berth.modify(&at.id, &[("growTo", "unlimited")]).unwrap();
     eventually("it has taken the rest of the pool", || size_of(&berth) == 420 * MI);
     assert_holds(&berth.finding("growth")["finding"], &["its pool has no room left"]);

@@ -87,7 +87,7 @@ start_lab() {
   if [ -n "${E2E_IMAGE_ARCHIVE:-}" ]; then
     cp "$E2E_IMAGE_ARCHIVE" "$STATE/images/berth.tar"
   else
-    tests/e2e/lab/image-rootfs.sh "$STATE/rootfs/berth" "$berth_binary"
+    scripts/image-rootfs.sh "$STATE/rootfs/berth" "$berth_binary"
     image berth "$STATE/rootfs/berth" '"Entrypoint":["berth"]'
   fi
   for role in "${!sidecars[@]}"; do

@@ -210,7 +210,7 @@ limits_hold_for_exec_and_docker_tasks() {
     stop_user
     start_user $driver
     slow=$(iops 500)
-    limit 0
+    limit unlimited
     free=$(iops 2000)
     limit 100
     echo "    $driver: $free IOPS with no limit, and $slow under 100"

@@ -24,7 +24,7 @@ the_upgrade_keeps_the_secrets_and_disturbs_no_writer() {
   before=$(shared_secrets)
   [ -n "$before" ] || fail "the first release has made no Secrets"
   start_writer db-0
-  tests/e2e/lab/image-rootfs.sh "$STATE/rootfs/today" "$todays_binary"
+  scripts/image-rootfs.sh "$STATE/rootfs/today" "$todays_binary"
   image today "$STATE/rootfs/today" '"Entrypoint":["berth"]'
   load today
   chart_dir=deploy/chart

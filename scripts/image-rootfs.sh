@@ -3,7 +3,7 @@
 # Usage: image-rootfs.sh DIR BERTH
 set -euo pipefail
 root=$(realpath -m "$1") berth=$(realpath "$2")
-cd "$(dirname "$0")/../../.."
+cd "$(dirname "$0")/.."
 release=$(sed -n 's/^ARG TOOLS_IMAGE=.*debian:\([a-z]*\)-slim$/\1/p' Dockerfile)
 packages=$(sed -n 's/^ARG TOOLS="\(.*\)"$/\1/p' Dockerfile)
 tree=${XDG_CACHE_HOME:-$HOME/.cache}/berth-image/${release:?the Dockerfile names no Debian release}-$(cksum <<<"${packages:?}" | cut -d' ' -f1)
@@ -19,3 +19,4 @@ mkdir -p "$root" "$tree/rootfs" "$tree/input"
 unshare --mount sh -ec 'mount --bind "$1" "$0/rootfs"; mount -t tmpfs input "$0/input"
   cp scripts/make-rootfs.sh "$0/input"; strip -o "$0/input/berth" "$2"
   env -i PATH=/input:/usr/sbin:/usr/bin "$(command -v chroot)" "$0" make-rootfs.sh /rootfs berth' "$tree" "$root" "$berth"
+chroot "$tree" sh -c 'tar -ch /usr/share/doc/*/copyright 2>/dev/null' | tar -x -C "$root"
