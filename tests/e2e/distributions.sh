@@ -9,7 +9,7 @@ unset KUBECONFIG
 export KUBELET_DIR=/var/lib/k0s/kubelet ADMISSION_CONFIGURATION=$PWD/tests/e2e/lab/gke-admission.yaml
 # shellcheck disable=SC2016 # The node's shell expands it.
 export PREPARE_NODE='mkdir -p /var/lib/k0s /var/lib/elsewhere
-  if [ "$(hostname)" = node1 ]; then mount -o remount,bind,ro /; else ln -s ../elsewhere /var/lib/k0s/kubelet; fi'
+  if [ "$(hostname)" = node1 ]; then mount --rbind /tmp /tmp; mount -o remount,bind,ro /; else ln -s ../elsewhere /var/lib/k0s/kubelet; fi'
 suite_flags="--set node.kubeletDir=$KUBELET_DIR" is_rendered=yes
 . tests/e2e/install.sh
 . tests/e2e/nodes.sh

@@ -143,7 +143,10 @@ spec:
   group: cbt.storage.k8s.io
   scope: Cluster
   names: {kind: SnapshotMetadataService, plural: snapshotmetadataservices}
-  versions: [{name: v1beta1, served: true, storage: true, schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}]
+  versions:
+    - {name: v1beta1, served: true, storage: true, schema: &any {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}
+    # The lister may be built on an older client than the sidecar.
+    - {name: v1alpha1, served: true, storage: false, schema: *any}
 E
   kube wait --for condition=Established crd/snapshotmetadataservices.cbt.storage.k8s.io >/dev/null
   rbac_refused_nothing
