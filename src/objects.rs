@@ -97,6 +97,8 @@ pub struct PendingClaim {
     pub reclaim_policy: String,
     /// Of an evacuation.
     pub nodes: Option<Route>,
+    /// Of an evacuation: the PersistentVolume that the claim gets, unless the volume has to be copied again.
+    pub successor: Option<String>,
     /// Of an import: the UID of the claim that was copied.
     pub copied_from: Option<String>,
 }

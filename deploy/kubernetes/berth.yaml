@@ -152,6 +152,7 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, create, delete]}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+  - {apiGroups: [""], resources: [resourcequotas], verbs: [list]}
   - {apiGroups: [""], resources: [nodes], verbs: [patch]}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [get]}
 ---

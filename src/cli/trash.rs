@@ -22,7 +22,7 @@ pub struct UndeleteArgs {
     pub volume: String,
     /// Restore it as a volume of its own, with this name and a new id
     #[arg(long = "as", value_name = "NAME")]
-    new_name: Option<String>,
+    pub new_name: Option<String>,
     /// The claim that the PersistentVolume is for [default: the one that the volume had]
     #[arg(long, value_name = "NAMESPACE/NAME", value_parser = claim)]
     pub claim: Option<String>,
@@ -41,6 +41,9 @@ pub struct UndeleteArgs {
     /// For `kubectl berth`: print the PersistentVolume, and make no object
     #[arg(long)]
     print: bool,
+    /// For `kubectl berth`: take the place of a claim that has other data
+    #[arg(long, conflicts_with = "print")]
+    pub replace: bool,
 }
 
 pub const ACCESS_MODES: [&str; 2] = ["ReadWriteOnce", "ReadWriteOncePod"];
@@ -50,7 +53,7 @@ pub fn claim(text: &str) -> Outcome<String> {
     Ok(text.split_once('/').filter(is_whole).map(|_| text.into()).ok_or("write it as NAMESPACE/NAME")?)
 }
 
-async fn find(client: &Client, which: &str) -> Outcome<berth::Volume> {
+async fn matching(client: &Client, which: &str) -> Outcome<Vec<berth::Volume>> {
     let mut found = client.list(IdType::Trash, Default::default()).await?;
     let claim = client.kubernetes.as_ref().map_or(which.into(), |kubernetes| kubernetes.claim_key(which));
     found.retain(|kept| {
@@ -58,6 +61,10 @@ async fn find(client: &Client, which: &str) -> Outcome<berth::Volume> {
         let had_claim = kept.claim == claim && !is_old_copy && VolumeId::parse_as(IdType::Volume, &was).is_some();
         had_claim || kept.id == which || kept.name == which || was == which
     });
+    Ok(found)
+}
+
+fn only(mut found: Vec<berth::Volume>, which: &str) -> Outcome<berth::Volume> {
     let describe = |kept: &berth::Volume| {
         format!("{} (deleted {})", kept.id, moment(kept.deleted.as_ref().map_or(0, |it| it.since_unix_seconds)))
     };
@@ -75,7 +82,7 @@ pub async fn purge(client: &Client, which: &str) -> Outcome<Report> {
             let standby = client.list(IdType::Standby, Default::default()).await?.into_iter().find(|it| it.id == which);
             standby.ok_or("there is no such standby; see `berth volume list --standbys`")?
         }
-        None => find(client, which).await?,
+        None => only(matching(client, which).await?, which)?,
     };
     answer(client.admin().purge(berth::GetVolumeRequest { volume: kept.id.clone() }).await)?;
     Ok(Report::deleted(&kept))
@@ -83,22 +90,21 @@ pub async fn purge(client: &Client, which: &str) -> Outcome<Report> {
 
 pub async fn undelete(client: &Client, args: UndeleteArgs) -> Outcome<Report> {
     let (kubernetes, driver) = (client.kubernetes.as_ref().filter(|_| !args.print), client.driver_name().await?);
+    let in_trash = matching(client, &args.volume).await?;
     let unfinished = match kubernetes {
-        Some(kubernetes) => kubernetes.unfinished_undelete(client, &args).await?,
+        Some(kubernetes) => kubernetes.unfinished_undelete(client, &args, &in_trash).await?,
         None => None,
     };
     let (id, makes_claim) = match unfinished {
         Some(id) => (id, true),
         None => {
-            let kept = find(client, &args.volume).await?;
+            let kept = only(in_trash, &args.volume)?;
             let deleted = kept.deleted.clone().unwrap_or_default();
             // A second volume must not take the claim of the one that lives on.
             let is_itself = args.new_name.is_none() && !deleted.is_old_copy;
             let makes_claim = args.claim.is_some() || (is_itself && !kept.claim.is_empty());
             if let Some(kubernetes) = kubernetes.filter(|_| makes_claim) {
-                kubernetes
-                    .prepare_undelete(args.claim.as_ref().unwrap_or(&kept.claim), is_itself.then_some(&deleted.was))
-                    .await?;
+                kubernetes.prepare_undelete(&kept.claim, is_itself.then_some(&deleted.was), &args).await?;
             }
             let request = berth::UndeleteRequest { id: kept.id, new_name: args.new_name.clone().unwrap_or_default() };
             (answer(client.admin().undelete(request).await)?.id.parse::<VolumeId>()?, makes_claim)

@@ -2,7 +2,7 @@
 //!
 //! The controller remembers nothing: each repeated call finds out from the two nodes what is left to do.
 
-use super::{Cluster, RouteError, VolumeReport};
+use super::{Cluster, Link, RouteError, VolumeReport};
 use crate::volume::{IdType, Location, VolumeId};
 
 impl Cluster {
@@ -41,6 +41,35 @@ impl Cluster {
             source.retire_pinned(id, version, to).await?;
         }
         Ok(copy)
+    }
+
+    /// As `evacuate`, once `from` is confirmed lost. The copy is then all there is.
+    pub fn evacuate_lost(&self, id: VolumeId, from: &Location, to: &Location) -> Result<VolumeReport, RouteError> {
+        self.directory().link(to)?;
+        let copy = self.directory().replacements(id, from).into_iter().find(|it| it.holder == *to && it.is_whole());
+        let copy =
+            copy.ok_or_else(|| RouteError::CannotEvacuate(format!("{from} is lost, and {to} has no whole copy")))?;
+        tracing::warn!(%id, copy = %copy.id, node = %from, "the copy takes its place, since the node is lost");
+        self.write_off(id, from);
+        Ok(copy)
+    }
+
+    /// Before a volume is deleted: the copies of an evacuation that was given up would take its name.
+    pub async fn drop_replacements(&self, id: VolumeId, home: &Link) {
+        let copies = self.directory().replacements(id, &home.node);
+        for copy in copies.iter().filter(|copy| self.directory().awaits_its_turn(copy)) {
+            let dropped = async {
+                let link = self.directory().link(&copy.holder)?;
+                if !copy.is_whole() {
+                    return link.delete(copy.id).await;
+                }
+                let (_, version) = link.offer_pinned(copy.id, home).await?;
+                link.retire_pinned(copy.id, version, &home.node).await
+            };
+            if let Err(error) = dropped.await {
+                tracing::warn!(id = %copy.id, node = %copy.holder, %error, "the copy of an evacuation stays");
+            }
+        }
     }
 
     /// Returns its volumes and snapshots. Should the node return, it reports them again.

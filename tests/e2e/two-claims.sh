@@ -57,9 +57,14 @@ a_claim_that_was_bound_too_early_is_made_again() {
   claim data 600Mi
   app annotate pvc data "volume.kubernetes.io/selected-node=$first" note=mine >/dev/null
   until_prints Bound field pvc/data '{.status.phase}'
+  local pv
+  pv=$(field pvc/data '{.spec.volumeName}')
+  kube patch pv "$pv" -p '{"spec": {"persistentVolumeReclaimPolicy": "Retain"}}' >/dev/null
   fill_first
   pair
   ready pair
+  until_prints "Released Retain" kube get pv "$pv" -o 'jsonpath={.status.phase} {.spec.persistentVolumeReclaimPolicy}{.metadata.annotations.berth\.csi\.local/remade-claim}'
+  kube patch pv "$pv" -p '{"spec": {"persistentVolumeReclaimPolicy": "Delete"}}' >/dev/null
   same "its annotation" mine "$(field pvc/data '{.metadata.annotations.note}')"
   pair_runs_on_the_second
   rbac_refused_nothing

@@ -5,17 +5,21 @@ use std::{
     time::{Duration, Instant},
 };
 
-use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
+use k8s_openapi::{
+    api::core::v1::{PersistentVolume, PersistentVolumeClaim, ResourceQuota},
+    apimachinery::pkg::api::resource::Quantity,
+};
 use kube::{
     Resource, ResourceExt,
     api::{DeleteParams, Patch, PostParams, Preconditions},
 };
 use serde_json::{Value, json};
 
-use super::{ApiError, Kubernetes, ask, handle_of, pods, unless, volume_name};
+use super::{ApiError, Kubernetes, ask, handle_of, is_bound, list, pods, unless, volume_name};
 use crate::{
     cli::{Outcome, tell},
     objects::{PENDING_CLAIM, PendingClaim, key_of, pinned_to},
+    volume::parse_quantity,
 };
 
 /// A StatefulSet makes a missing claim again, so the name must not stay free for long.
@@ -35,8 +39,15 @@ impl Kubernetes {
     pub(super) async fn expect_allowed(&self, claim: &PersistentVolumeClaim) -> Outcome {
         let (key, dry_run) = (key_of(&claim.metadata), PostParams { dry_run: true, field_manager: None });
         let (claims, name) = self.object(&key)?;
+        let present = self.claim(&key).await?;
+        if let Some(finalizer) = present.iter().flat_map(|it| it.finalizers()).find(|it| !it.contains("kubernetes.io/"))
+        {
+            return Err(
+                format!("the finalizer {finalizer} may keep the claim {key} from going; remove it first").into()
+            );
+        }
         match unless(&[409], ask(claims.create(&dry_run, claim)).await) {
-            Err(error) if !is_over_quota(&error) => return Err(error.into()),
+            Err(error) if !is_over_quota(&error) || self.is_past_quota(&key).await? => return Err(error.into()),
             _ => unless(&[404], ask(claims.delete(name, &DeleteParams::default().dry_run())).await)?,
         };
         let spec = json!({
@@ -45,6 +56,29 @@ impl Kubernetes {
         });
         let pv = serde_json::from_value(json!({"metadata": {"generateName": "berth-"}, "spec": spec}))?;
         Ok(ask(self.volumes().create(&dry_run, &pv)).await.map(drop)?)
+    }
+
+    /// Whether the claim's namespace uses more than it may, so that deleting a claim leaves no room for its like.
+    async fn is_past_quota(&self, claim: &str) -> Outcome<bool> {
+        let quotas = list::<ResourceQuota>(&self.object(claim)?.0, Default::default()).await?;
+        Ok(quotas.into_iter().filter_map(|quota| quota.status.and_then(|it| it.hard.zip(it.used))).any(
+            |(hard, used)| {
+                let amount = |of: Option<&Quantity>| parse_quantity(&of?.0).ok();
+                let mut names =
+                    hard.keys().filter(|it| it.ends_with("requests.storage") || it.ends_with("persistentvolumeclaims"));
+                names.any(|name| amount(used.get(name)) > amount(hard.get(name)))
+            },
+        ))
+    }
+
+    /// Keeps a StatefulSet from making an empty claim while `pv` is yet to be made. `bind` deals with one that it has made.
+    pub(super) async fn reserve_name(&self, claim: &PersistentVolumeClaim, pv: &str) -> Outcome {
+        let mut claim = claim.clone();
+        claim.spec.get_or_insert_default().volume_name = Some(pv.into());
+        match unless(&[409], ask(self.object(&key_of(&claim.metadata))?.0.create(&Default::default(), &claim)).await) {
+            Err(error) if !is_over_quota(&error) => Err(error.into()),
+            _ => Ok(()),
+        }
     }
 
     async fn patch_volume(&self, name: &str, patch: Value) -> Result<PersistentVolume, ApiError> {
@@ -117,8 +151,8 @@ impl Kubernetes {
                     return Ok((it, retained));
                 }
                 Some(other) => {
-                    retained
-                        .extend(volume_name(&other).filter(|pv| Some(*pv) != volume_name(wanted)).map(String::from));
+                    let left = volume_name(&other).filter(|pv| is_bound(&other) && Some(*pv) != volume_name(wanted));
+                    retained.extend(left.map(String::from));
                     self.release(&other).await?;
                 }
                 // A quota takes a moment to notice that the old claim has gone.
@@ -165,9 +199,9 @@ impl Kubernetes {
             let patch = Patch::Merge(json!({"metadata": {"annotations": {NUDGE: value}}}));
             ask(claims.patch(name, &Default::default(), &patch)).await
         };
-        while nudge(Some(start.elapsed().as_millis().to_string())).await?.status.and_then(|it| it.phase).as_deref()
-            != Some("Bound")
-        {
+        let says_so =
+            |claim: PersistentVolumeClaim| claim.status.is_some_and(|it| it.phase.as_deref() == Some("Bound"));
+        while !says_so(nudge(Some(start.elapsed().as_millis().to_string())).await?) {
             if start.elapsed() > PATIENCE {
                 return Err(
                     format!("Kubernetes does not bind the claim {key}; see its events, and run this again").into()

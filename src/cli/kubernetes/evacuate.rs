@@ -25,7 +25,7 @@ use crate::{
         self, EvacuationPlan,
         evacuation_plan::{Action, Step},
     },
-    volume::{IdType, VolumeId},
+    volume::{IdType, Location, VolumeId},
 };
 
 const PAUSE: Duration = Duration::from_millis(500);
@@ -52,22 +52,37 @@ struct Evacuation<'a> {
 pub async fn evacuate(client: &Client, EvacuateArgs { node, dry_run, to }: EvacuateArgs) -> Outcome<Report> {
     let request = berth::EvacuationRequest { node: node.trim().into(), to: to.unwrap_or_default().trim().into() };
     let evacuation = Evacuation { client, kubernetes: client.kubernetes()?, request };
-    let mut plan = evacuation.plan().await?;
-    let mut cut_off = evacuation.kubernetes.all_volumes().await?;
-    cut_off.retain(|pv| PendingClaim::on(pv).and_then(|it| it.nodes).is_some_and(|route| route.from == plan.from));
+    // What was cut off can be finished with no plan, as when the node has died since.
+    let plan = evacuation.plan().await;
+    let from = plan.as_ref().map_or_else(|_| Location::of(node.trim()).to_string(), |plan| plan.from.clone());
+    let is_from_here = |pending: &PendingClaim| pending.nodes.as_ref().is_some_and(|route| route.from == from);
+    let pvs = evacuation.kubernetes.all_volumes().await?.into_iter();
+    let cut_off: Vec<_> = pvs.filter_map(|pv| Some((PendingClaim::on(&pv).filter(is_from_here)?, pv))).collect();
     if dry_run {
-        cut_off.iter().for_each(|pv| warn(format!("an earlier run was cut off at {}; run this again", pv.name_any())));
+        let mut plan = plan?;
+        plan.steps.extend(cut_off.iter().map(|(pending, pv)| step_to_finish(pv, pending)));
         return Ok(Report::evacuation(&plan, false));
     }
-    let cordon = Patch::Merge(json!({"spec": {"unschedulable": true}}));
-    ask(Api::<Node>::all(evacuation.kubernetes.api.clone()).patch(&plan.node, &Default::default(), &cordon)).await?;
-    for pv in cut_off {
-        if let Some(pending) = PendingClaim::on(&pv) {
-            evacuation.replace_or_restore(&pv, &pending).await?.unwrap_or_else(warn);
-        }
+    if let Ok(plan) = &plan {
+        let cordon = Patch::Merge(json!({"spec": {"unschedulable": true}}));
+        ask(Api::<Node>::all(evacuation.kubernetes.api.clone()).patch(&plan.node, &Default::default(), &cordon))
+            .await?;
     }
-    plan = evacuation.carry_out().await?;
-    Ok(Report::evacuation(&plan, true))
+    for (pending, pv) in &cut_off {
+        evacuation.replace_or_restore(pv, pending).await?.unwrap_or_else(warn);
+    }
+    plan?;
+    Ok(Report::evacuation(&evacuation.carry_out().await?, true))
+}
+
+fn step_to_finish(pv: &PersistentVolume, pending: &PendingClaim) -> Step {
+    let (id, claim) = (handle_of(pv).unwrap_or_default().into(), pending.claim_key().unwrap_or_default());
+    Step {
+        action: Action::Wait.into(),
+        volumes: vec![berth::Volume { id, claim, name: pv.name_any(), ..Default::default() }],
+        reason: "an earlier run was cut off, and the next one finishes it".into(),
+        ..Default::default()
+    }
 }
 
 impl Evacuation<'_> {
@@ -107,24 +122,13 @@ impl Evacuation<'_> {
     async fn take(&self, step: &Step, node: &str, from: &str) -> Outcome<Result<(), String>> {
         let (kubernetes, route) = (self.kubernetes, Route { from: from.into(), to: step.to.clone() });
         let pinned = step.volumes.iter().filter(|copy| step.action() == Action::Copy && copy.custody.is_none());
-        let mut movers = Vec::new();
-        for copy in pinned {
-            let claim = self.objects_of(copy).await?.and_then(|(_, claim)| claim);
-            // An ephemeral claim goes with its pod.
-            match claim.iter().flat_map(|claim| claim.owner_references()).find(|owner| owner.kind == "Pod") {
-                Some(owner) => {
-                    let key =
-                        format!("{}/{}", claim.iter().flat_map(|it| it.namespace()).collect::<String>(), owner.name);
-                    if let Some(pod) = kubernetes.pod(&key).await?.filter(|pod| pod.uid().as_ref() == Some(&owner.uid))
-                    {
-                        kubernetes.evict(&pod).await?;
-                    }
-                }
-                None => movers.push((copy, claim)),
+        let movers: Vec<_> = pinned.collect();
+        for copy in &movers {
+            let Some((_, Some(claim))) = self.objects_of(copy).await? else { continue };
+            if claim.owner_references().iter().any(|owner| owner.kind == "Pod") {
+                return Ok(Err("a pod owns its claim, and would take it along".into()));
             }
-        }
-        for claim in movers.iter().filter_map(|(_, claim)| claim.as_ref()) {
-            kubernetes.expect_allowed(&unbound_claim(claim)).await?;
+            kubernetes.expect_allowed(&unbound_claim(&claim)).await?;
         }
         for key in &step.pods {
             if let Some(pod) = kubernetes.pod(key).await?.filter(|pod| pods::node_of(pod) == Some(node)) {
@@ -132,14 +136,16 @@ impl Evacuation<'_> {
             }
         }
         // All are copied before any is retired, so that a lack of room parts no pod's claims and no group.
-        for (copy, _) in &movers {
+        let mut successors = Vec::new();
+        for copy in &movers {
             tell(format!("copying the {} to {}", label(copy), step.to));
-            if let Err(refusal) = self.copy(&copy.id, &route, false).await {
-                return Ok(Err(refusal.to_string()));
+            match self.copy(&copy.id, &route, false).await {
+                Ok(successor) => successors.push(successor.id),
+                Err(refusal) => return Ok(Err(refusal.to_string())),
             }
         }
-        for (copy, _) in &movers {
-            if let Err(why) = self.finish(copy, &route).await? {
+        for (copy, successor) in movers.into_iter().zip(successors) {
+            if let Err(why) = self.finish(copy, &route, successor).await? {
                 return Ok(Err(why));
             }
         }
@@ -174,7 +180,7 @@ impl Evacuation<'_> {
         Ok(Some((pv, claim)))
     }
 
-    async fn finish(&self, copy: &berth::Volume, route: &Route) -> Outcome<Result<(), String>> {
+    async fn finish(&self, copy: &berth::Volume, route: &Route, successor: String) -> Outcome<Result<(), String>> {
         let Some((pv, claim)) = self.objects_of(copy).await? else {
             let may_get_one = !copy.cluster.is_empty() && VolumeId::parse_as(IdType::Volume, &copy.id).is_some();
             let claim =
@@ -191,8 +197,11 @@ impl Evacuation<'_> {
         } else if PendingClaim::on(&pv).is_some() {
             return Ok(Err("its import or undelete was cut off; run that again first".into()));
         }
-        let pending =
-            PendingClaim { nodes: Some(route.clone()), ..PendingClaim::new(&pv, claim.as_ref().map(unbound_claim)) };
+        let pending = PendingClaim {
+            nodes: Some(route.clone()),
+            successor: Some(successor),
+            ..PendingClaim::new(&pv, claim.as_ref().map(unbound_claim))
+        };
         self.kubernetes.note_pending(&pv, &pending).await?;
         self.replace_or_restore(&pv, &pending).await
     }
@@ -204,9 +213,13 @@ impl Evacuation<'_> {
         if let Some(key) = pending.claim_key() {
             kubernetes.release_from(&key, &name).await?;
         }
+        if let Some((claim, successor)) = pending.claim.as_ref().zip(pending.successor.as_ref()) {
+            kubernetes.reserve_name(claim, successor).await?;
+        }
+        let has_it = |plan: EvacuationPlan| plan.steps.iter().flat_map(|step| &step.volumes).any(|it| it.id == id);
         let copy = match self.copy(id, route, true).await {
             Ok(copy) => copy,
-            Err(refusal) if self.plan().await?.steps.iter().flat_map(|step| &step.volumes).any(|it| it.id == id) => {
+            Err(refusal) if self.plan().await.is_ok_and(has_it) => {
                 return kubernetes.bind(old.clone(), pending).await.map(|_| Err(refusal.to_string()));
             }
             Err(refusal) => return Err(format!("the claim of {name} waits for its volume: {refusal}").into()),

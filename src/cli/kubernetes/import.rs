@@ -104,6 +104,12 @@ pub async fn import(client: &Client, args: ImportArgs) -> Outcome<Report> {
         tell(format!("the claim {key} has the class {} already", args.storage_class));
         return report(client, &key, &source, None).await;
     }
+    // On any other node its directory is empty, and so would be a copy that passes the check.
+    if args.node.is_none()
+        && source.spec.as_ref().is_some_and(|it| it.host_path.is_some() && it.node_affinity.is_none())
+    {
+        return Err("its volume is a hostPath that names no node; give the one that has the data with --node".into());
+    }
     kubernetes.expect_class(&args.storage_class, &client.driver_name().await?).await?;
     kubernetes.expect_allowed(&wanted).await?;
     let image = match args.image {

@@ -118,6 +118,11 @@ fn volume_name(claim: &PersistentVolumeClaim) -> Option<&str> {
     claim.spec.as_ref()?.volume_name.as_deref().filter(|name| !name.is_empty())
 }
 
+/// Also while Kubernetes is yet to say so in its status.
+fn is_bound(claim: &PersistentVolumeClaim) -> bool {
+    kube::ResourceExt::annotations(claim).contains_key("pv.kubernetes.io/bind-completed")
+}
+
 impl Kubernetes {
     pub async fn connect(args: KubernetesArgs) -> Outcome<Self> {
         let KubernetesArgs { namespace, context, kubeconfig, berth_namespace } = args;

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use kube::ResourceExt;
 use serde_json::json;
 
-use super::{Kubernetes, handle_of};
+use super::{Kubernetes, ask, handle_of, is_bound, volume_name};
 use crate::{
     cli::{
         Outcome,
@@ -24,14 +24,25 @@ const PROVISIONER_WAIT: Duration = Duration::from_secs(30);
 
 impl Kubernetes {
     /// The volume that an earlier run has taken out of the trash, and has not finished binding.
-    pub async fn unfinished_undelete(&self, client: &Client, args: &UndeleteArgs) -> Outcome<Option<VolumeId>> {
+    /// `in_trash` is what the same words name there.
+    pub async fn unfinished_undelete(
+        &self,
+        client: &Client,
+        args: &UndeleteArgs,
+        in_trash: &[berth::Volume],
+    ) -> Outcome<Option<VolumeId>> {
+        if in_trash.iter().any(|kept| kept.id == args.volume) {
+            return Ok(None);
+        }
         let (key, named) = (self.claim_key(&args.volume), args.volume.parse::<VolumeId>().ok());
         let mut volumes = client.list(IdType::Volume, Default::default()).await?;
         // An id in the trash shares only its name's digest with the volume's.
         let is_named = |it: &berth::Volume| {
             let has_digest =
                 it.id.parse::<VolumeId>().ok().zip(named).is_some_and(|(a, b)| a.name_digest() == b.name_digest());
-            it.claim == key || it.name == args.volume || has_digest
+            args.new_name
+                .as_ref()
+                .map_or(it.claim == key || it.name == args.volume || has_digest, |name| it.name == *name)
         };
         volumes.retain(|it| is_named(it) && it.cluster.is_empty() && it.replaces.is_empty());
         if volumes.is_empty() {
@@ -46,15 +57,41 @@ impl Kubernetes {
             // One that came back as a volume of its own has no right to the claim, unless it is told so.
             let objects = serde_json::from_str::<Objects>(&client.detail(&volume.id).await?.objects).ok();
             let is_itself = objects.map_or(volume.source.is_empty(), |it| handle_of(&it.volume) == Some(&volume.id));
-            if args.claim.is_some() || (is_itself && !volume.claim.is_empty()) {
-                return Ok(Some(volume.id.parse()?));
+            if args.claim.is_none() && (!is_itself || volume.claim.is_empty()) {
+                continue;
             }
+            let is_unnoted = pvs.iter().all(|pv| handle_of(pv) != Some(&volume.id));
+            let mut deleted = in_trash.iter().filter(|it| it.deleted.as_ref().is_some_and(|it| !it.is_old_copy));
+            if let Some(kept) = deleted.next().filter(|_| is_unnoted) {
+                let (back, kept) = (&volume.id, &kept.id);
+                return Err(format!(
+                    "one such volume is back with no claim, and one is in the trash; name one of {back}, {kept}"
+                )
+                .into());
+            }
+            self.expect_replaceable(&volume.claim, Some(&volume.id), args).await?;
+            return Ok(Some(volume.id.parse()?));
         }
         Ok(None)
     }
 
+    /// Unasked, only such a claim is replaced as a StatefulSet makes in the place of the one that the volume `had`.
+    async fn expect_replaceable(&self, had: &str, id: Option<&String>, args: &UndeleteArgs) -> Outcome {
+        let key = args.claim.as_deref().unwrap_or(had);
+        let Some(present) = self.claim(key).await?.filter(|it| is_bound(it) && !args.replace) else { return Ok(()) };
+        let pv = ask(self.volumes().get_opt(volume_name(&present).unwrap_or_default())).await?;
+        let was_empty = present.annotations().contains_key("pv.kubernetes.io/bound-by-controller")
+            && present.spec.as_ref().is_some_and(|it| it.data_source.is_none() && it.data_source_ref.is_none());
+        if (was_empty && key == had) || pv.is_none_or(|pv| id.is_some_and(|id| handle_of(&pv) == Some(id))) {
+            return Ok(());
+        }
+        Err(format!("the claim {key} has other data now; --replace stops its pods, and retains that volume").into())
+    }
+
     /// `id` is the one that the volume will have again.
-    pub async fn prepare_undelete(&self, claim: &str, id: Option<&String>) -> Outcome {
+    pub async fn prepare_undelete(&self, had: &str, id: Option<&String>, args: &UndeleteArgs) -> Outcome {
+        self.expect_replaceable(had, id, args).await?;
+        let claim = args.claim.as_deref().unwrap_or(had);
         let (namespace, name) = claim.split_once('/').unwrap_or_default();
         let spec = json!({"accessModes": [ACCESS_MODES[0]], "volumeName": "none", "resources": {"requests": {"storage": "1Gi"}}});
         let like_it =

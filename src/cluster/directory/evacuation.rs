@@ -2,7 +2,7 @@
 
 use super::Directory;
 use crate::{
-    cluster::{RouteError, VolumeReport},
+    cluster::{PoolReport, RouteError, VolumeReport},
     volume::{Location, VolumeId},
 };
 
@@ -31,8 +31,14 @@ impl Directory {
         self.snapshots().find(is_its).map(|other| other.holder.clone())
     }
 
+    /// A node in reach whose pool of this id's name cannot be read.
+    pub fn with_unread_pool_of(&self, id: VolumeId) -> Option<&Location> {
+        let is_unread = |pool: &PoolReport| pool.problem.is_some() && id.is_in(pool.name.as_str());
+        self.nodes().find(|(_, state)| state.link.is_some() && state.pools.iter().any(is_unread)).map(|(node, _)| node)
+    }
+
     /// Until its original is retired, the name is not this copy's.
-    pub(super) fn awaits_its_turn(&self, copy: &VolumeReport) -> bool {
+    pub fn awaits_its_turn(&self, copy: &VolumeReport) -> bool {
         copy.replaces.as_deref().is_some_and(|original| *original != copy.id && self.volume(*original).is_some())
     }
 

@@ -11,10 +11,12 @@ use crate::{
     cluster::{RouteError, VolumeReport},
     kubernetes::{
         ApiError, OwnershipError,
-        caches::{Host, Pv, Workload},
+        caches::{Claim, Host, Pv, Workload},
     },
     volume::{IdType, Location, Quoted, VolumeId},
 };
+
+const EPHEMERAL: &str = "it is ephemeral, and is deleted with its pod";
 
 pub enum EvacuationAction {
     Copy(Location),
@@ -65,6 +67,9 @@ impl Placer {
         let held = {
             let directory = self.cluster.directory();
             directory.link(&home.location)?;
+            if !directory.makes_rounds(&home.location) {
+                return Err(RouteError::CannotEvacuate("its agent is too old for that; upgrade it".into()).into());
+            }
             let mut pools = directory.node(&home.location).into_iter().flat_map(|state| state.pool_reports());
             if let Some((pool, problem)) = pools.find_map(|pool| Some((pool.name, pool.problem?))) {
                 let why = format!(
@@ -89,6 +94,13 @@ impl Placer {
 impl Planner<'_> {
     fn pv_of(&self, copy: &VolumeReport) -> Option<Arc<Pv>> {
         self.placer.caches.pv_of(copy.id)
+    }
+
+    /// Its claim, if that goes with a pod.
+    fn claim_of_a_pod(&self, copy: &VolumeReport) -> Option<Arc<Claim>> {
+        let (pv, claims) = (self.pv_of(copy)?, &self.placer.caches.claims);
+        let claim = pv.claim.as_ref().and_then(|it| claims.get(it.namespace.as_ref()?, it.name.as_ref()?))?;
+        (claim.is_a_pods && claim.volume.as_ref() == Some(&pv.name)).then_some(claim)
     }
 
     fn users_of(&self, copy: &VolumeReport) -> Vec<Arc<Workload>> {
@@ -117,6 +129,11 @@ impl Planner<'_> {
                 Blocked("it is the standby of a volume that is out of reach; promote it, or purge it".into())
             }
             _ if copy.has_failed() => Blocked("it has failed; delete it".into()),
+            _ if directory.awaits_its_turn(copy) => Leave("it is the copy of an evacuation that was not finished"),
+            // A pod is the controller of its ephemeral claims.
+            _ if self.claim_of_a_pod(copy).is_some_and(|claim| claim.owner.is_none()) => {
+                Blocked("a pod owns its claim, and would take it along; remove that ownerReference".into())
+            }
             _ if is_being_sent => Wait(None, "its backup is being sent"),
             _ if copy.is_temporary => Leave("it only serves a backup or a copy"),
             _ if copy.is_condemned || pv.as_ref().is_some_and(|pv| pv.is_released && !pv.is_retained) => {
@@ -154,8 +171,19 @@ impl Planner<'_> {
         // The largest have the fewest nodes to choose from.
         batches.sort_by_key(|(copies, _)| Reverse(copies.iter().map(|copy| copy.size.0).sum::<u64>()));
         for (copies, pods) in batches.into_iter().chain(snapshots.into_values().map(|members| (members, Vec::new()))) {
-            let action = self.choose(&copies, &pods).await?;
-            steps.push(self.step(action, copies, &pods));
+            let (ephemeral, lasting): (Vec<_>, Vec<_>) =
+                copies.into_iter().partition(|it| self.claim_of_a_pod(it).is_some());
+            let action = match pods.iter().find_map(|pod| self.objection(pod)) {
+                Some(objection) => EvacuationAction::Blocked(objection),
+                None if lasting.is_empty() => EvacuationAction::Wait(None, EPHEMERAL),
+                None => self.choose(&lasting, &pods).await?,
+            };
+            let of_ephemeral = match &action {
+                EvacuationAction::Blocked(why) => EvacuationAction::Blocked(why.clone()),
+                _ => EvacuationAction::Wait(None, EPHEMERAL),
+            };
+            let both = [self.step(action, lasting, &pods), self.step(of_ephemeral, ephemeral, &pods)];
+            steps.extend(both.into_iter().filter(|step| !step.copies.is_empty()));
         }
         Ok(steps.into_iter().chain(others).collect())
     }
@@ -170,9 +198,6 @@ impl Planner<'_> {
     }
 
     async fn choose(&mut self, copies: &[VolumeReport], pods: &[Arc<Workload>]) -> Result<EvacuationAction, ApiError> {
-        if let Some(objection) = pods.iter().find_map(|pod| self.objection(pod)) {
-            return Ok(EvacuationAction::Blocked(objection));
-        }
         let (placer, home) = (self.placer, &self.home.location);
         let (mut loads, mut begun) = (Vec::new(), Vec::new());
         for copy in copies {

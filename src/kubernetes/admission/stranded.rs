@@ -23,7 +23,7 @@ use crate::{
         ApiError, api,
         caches::{Host, Pv, REMADE_CLAIM, Workload},
     },
-    objects::{SELECTED_NODE, unbound_claim},
+    objects::{PendingClaim, SELECTED_NODE, unbound_claim},
 };
 
 const REMINDER_PAUSE: Duration = Duration::from_secs(600);
@@ -55,7 +55,9 @@ impl NewClaims {
         let volume = self.placer.cluster.directory().volume(pv.id?)?.clone();
         let is_in_reach = self.placer.cluster.directory().reaches(&volume.holder);
         let is_free = self.placer.caches.users_of(pv).len() <= 1 && !pv.has_pending_claim;
-        (volume.is_untouched && volume.is_pinned() && is_in_reach && is_free).then_some(volume)
+        // A claim that was bound by hand would get no other volume.
+        let is_provisioned = pv.claim.as_ref().and_then(|it| it.uid.as_ref()).is_some_and(|uid| pv.name.ends_with(uid));
+        (volume.is_untouched && volume.is_pinned() && is_in_reach && is_free && is_provisioned).then_some(volume)
     }
 
     /// Whether it is stranded. With `act`, it gets another node.
@@ -112,7 +114,9 @@ impl NewClaims {
             let mut claim = unbound_claim(&api::ask(claims.get(name)).await?);
             claim.annotations_mut().insert(SELECTED_NODE.into(), host.name.clone());
             // Retained, so that this note outlasts the claim.
-            self.note_on(pv, json!(claim).to_string().into(), "Retain").await?;
+            let reclaim_policy = if pv.is_retained { "Retain" } else { "Delete" }.into();
+            let note = PendingClaim { claim: Some(claim), reclaim_policy, ..Default::default() };
+            self.note_on(pv, json!(note).to_string().into(), "Retain").await?;
         }
         let message = format!("Its new claims did not all fit on one node, so they are made on {}", host.name);
         self.events.note(Some(&pod.reference), "ClaimsPlaced", message).await;
@@ -128,11 +132,11 @@ impl NewClaims {
         api::ask(all.patch(&pv.name, &Default::default(), &Patch::Merge(patch))).await.map(drop)
     }
 
-    /// One step: the old claim goes, the new one is made, and then the empty volume goes.
+    /// One step: the old claim goes, the new one is made, and then the empty volume gets its policy back.
     async fn remake_claim(&self, cached: &Pv) -> Result<(), ApiError> {
         let pv = api::ask(Api::<PersistentVolume>::all(self.placer.client.clone()).get(&cached.name)).await?;
         let noted = pv.annotations().get(REMADE_CLAIM).and_then(|json| serde_json::from_str(json).ok());
-        let Some(claim): Option<PersistentVolumeClaim> = noted else { return Ok(()) };
+        let Some(PendingClaim { claim: Some(claim), reclaim_policy, .. }) = noted else { return Ok(()) };
         let claims = Api::<PersistentVolumeClaim>::namespaced(
             self.placer.client.clone(),
             &claim.namespace().unwrap_or_default(),
@@ -140,7 +144,9 @@ impl NewClaims {
         let is_old =
             |it: &PersistentVolumeClaim| it.spec.as_ref().and_then(|it| it.volume_name.as_ref()) == Some(&cached.name);
         let is_empty = self.unused(cached).is_some();
-        match api::ask(claims.get_opt(&claim.name_any())).await? {
+        let present = api::ask(claims.get_opt(&claim.name_any())).await?;
+        let has_its_claim = present.as_ref().is_some_and(is_old);
+        match present {
             Some(old) if is_old(&old) && old.metadata.deletion_timestamp.is_some() => return Ok(()),
             Some(old) if is_old(&old) && is_empty => {
                 let same =
@@ -154,6 +160,11 @@ impl NewClaims {
                 _ => {}
             },
         }
-        self.note_on(cached, Value::Null, if is_empty { "Delete" } else { "Retain" }).await
+        let directory = || self.placer.cluster.directory();
+        let holder = cached.id.and_then(|id| Some(directory().volume(id)?.holder.clone()));
+        if holder.is_none_or(|holder| !directory().reaches(&holder)) {
+            return Ok(());
+        }
+        self.note_on(cached, Value::Null, if is_empty || has_its_claim { &reclaim_policy } else { "Retain" }).await
     }
 }

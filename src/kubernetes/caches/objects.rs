@@ -145,6 +145,8 @@ pub struct Claim {
     pub volume: Option<String>,
     /// The UID of its controller.
     pub owner: Option<String>,
+    /// It goes with some pod.
+    pub is_a_pods: bool,
     /// Present while it waits for a volume to be made.
     pub request: Option<Box<Request>>,
     /// It names no attributes class, and still shows that one was infeasible.
@@ -188,7 +190,14 @@ impl Slim for Claim {
             is_block: spec.volume_mode.as_deref() == Some("Block"),
             selected_node: claim.annotations().get(SELECTED_NODE).cloned(),
         });
-        Self { owner, volume, request: request.map(Box::new), is_stale_infeasible: is_stale_infeasible(&claim) }
+        let is_a_pods = claim.owner_references().iter().any(|owner| owner.kind == "Pod");
+        Self {
+            owner,
+            is_a_pods,
+            volume,
+            request: request.map(Box::new),
+            is_stale_infeasible: is_stale_infeasible(&claim),
+        }
     }
 }
 

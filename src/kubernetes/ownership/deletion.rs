@@ -110,7 +110,10 @@ impl Ownership {
             Ok(link) if is_in_limbo => {
                 link.retire(id, &Owner { node: link.node.clone(), generation: Generation(u64::MAX) }, true).await?;
             }
-            Ok(link) => link.delete(id).await?,
+            Ok(link) => {
+                self.cluster.drop_replacements(id, &link).await;
+                link.delete(id).await?;
+            }
             Err(conflict @ RouteError::Conflict(_)) => return Err(conflict.into()),
             Err(_) if self.write_off_if_lost(id, owner.as_ref()).await? => {}
             Err(error) => return Err(error.into()),

@@ -140,7 +140,8 @@ impl Ownership {
     /// A snapshot that no node has reported may have been evacuated to one that is yet to be heard.
     pub fn expect_findable(&self, id: VolumeId) -> Result<(), RouteError> {
         let is_unknown = id.id_type() == IdType::Snapshot && self.cluster.directory().volume(id).is_none();
-        let unheard = is_unknown.then(|| self.unheard_host()).flatten();
+        let unread = || self.cluster.directory().with_unread_pool_of(id).map(ToString::to_string);
+        let unheard = is_unknown.then(|| self.unheard_host().or_else(unread)).flatten();
         unheard.map_or(Ok(()), |node| Err(RouteError::Unheard(format!("the node {node}, which may have the snapshot"))))
     }
 

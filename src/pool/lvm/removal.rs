@@ -147,6 +147,9 @@ fn step(group: &Group, piece: Bytes) -> Result<(Bytes, Duration), SysError> {
     let Some(path) = disk.path.as_ref().filter(|_| layout.missing_disks() == 0) else {
         return put_off(super::MISSING_DISK);
     };
+    if turn.has_move() {
+        return put_off("someone else's pvmove is at work in the group");
+    }
     expect_ours(disk.segments.iter().map(|(volume, _)| volume.as_str())).or_else(put_off)?;
     if disk.segments.is_empty() {
         // Its label stays, so that no rule takes it for a blank disk.
@@ -190,8 +193,9 @@ impl Turn<'_> {
 
     /// Undoes a move of Berth's that was cut off. Its source is whole until its end.
     pub fn abort_move(&mut self) -> Result<(), SysError> {
-        let is_ours = self.group.state.lock().layout.disks.values().any(|disk| disk.is_being_removed());
-        if is_ours && self.has_move() { self.pvmove(&["--abort"]) } else { Ok(()) }
+        let disks = self.group.state.lock().layout.disks.clone();
+        let mut sources = disks.values().filter(|disk| disk.is_being_removed()).filter_map(|disk| disk.path.as_ref());
+        sources.try_for_each(|path| if self.has_move() { self.pvmove(&["--abort", path]) } else { Ok(()) })
     }
 
     fn move_extents(&mut self, from: &DiskExtents, to: &DiskExtents) -> Result<Duration, SysError> {

@@ -5,7 +5,7 @@ use tonic::Request;
 use crate::rpc::{Routed, backups, call::Reply, catalogue::Catalogue, certificate, reply, request, status::Refusal};
 use crate::{
     cluster::{Link, RouteError},
-    kubernetes::{ApiError, EvacuationAction, EvacuationStep, Finding, Kubernetes, Prepared, Survey},
+    kubernetes::{ApiError, EvacuationAction, EvacuationStep, Finding, Kubernetes, OwnershipError, Prepared, Survey},
     node::{Check, Level, NodeError, examine_stores},
     proto::berth::{self, admin_client::AdminClient, admin_server::Admin},
     volume::{IdType, Location, VolumeId, VolumeName},
@@ -219,10 +219,15 @@ impl Admin for Routed {
     async fn evacuate(&self, call: Request<berth::EvacuateRequest>) -> Reply<berth::Volume> {
         let berth::EvacuateRequest { id, from, to, retire } = call.get_ref();
         let work = async {
-            self.kubernetes()?;
-            let (from, to) = (request::required("from", from)?, request::required("to", to)?);
+            let losses = &self.kubernetes()?.losses;
+            let (from, to) =
+                (Location::of(request::required("from", from)?), Location::of(request::required("to", to)?));
             let id = request::volume_or_snapshot(id)?;
-            Ok(self.cluster.evacuate(id, &Location::of(from), &Location::of(to), *retire).await?.into())
+            let is_away = !self.cluster.directory().reaches(&from);
+            if *retire && is_away && losses.is_lost(from.digest()).await.map_err(OwnershipError::from)? {
+                return Ok(self.cluster.evacuate_lost(id, &from, &to)?.into());
+            }
+            Ok(self.cluster.evacuate(id, &from, &to, *retire).await?.into())
         };
         self.calls.change("Admin.Evacuate", id, work).await
     }
@@ -242,8 +247,9 @@ impl Admin for Routed {
 
     async fn note_claim(&self, call: Request<berth::NoteClaimRequest>) -> Reply<berth::Done> {
         let work = async {
-            let (id, claim, objects) = request::claim_note(call.get_ref())?;
-            Ok(self.locate(id).await?.note_claim(id, claim, objects).await.map(|()| berth::Done {})?)
+            // An undelete makes these objects with its caller's rights, so only the controller itself notes any.
+            let (id, claim, _) = request::claim_note(call.get_ref())?;
+            Ok(self.locate(id).await?.note_claim(id, claim, None).await.map(|()| berth::Done {})?)
         };
         self.calls.change("Admin.NoteClaim", &call.get_ref().volume, work).await
     }

@@ -160,3 +160,75 @@ fn what_cannot_leave_is_named_with_its_reason_and_left_as_it_is() {
     assert_eq!((lab.api.names(PODS), handle(&lab.pv_of("data").unwrap())), (vec!["db".into()], id));
     assert_holds(String::from_utf8_lossy(&lab.plugin(&["evacuate", "z"]).stderr), &["no node \"z\""]);
 }
+
+/// Starts with the claim `data` on `a`, and cuts its evacuation off at the first step after which `is_there` holds.
+fn cut_off_once(is_there: impl Fn(&Lab) -> bool) -> (Lab, Spec, String) {
+    let lab = start(&["64Mi", "64Mi"]);
+    let spec = block("data", 2).with("keepDeletedFor", "1h").on(&["a"], &[]);
+    let volume = lab.controller.create(&spec).unwrap();
+    lab.api.bind("data", &volume);
+    lab.await_bound("data");
+    lab.fill(0, &(spec.clone(), volume.volume_id.clone()), 7);
+    for step in 0.. {
+        assert!(lab.is_cut_off_at(step, &["evacuate", "a"]));
+        if is_there(&lab) {
+            break;
+        }
+    }
+    (lab, spec, volume.volume_id)
+}
+
+#[test]
+fn a_run_that_was_cut_off_holds_the_claims_name_and_ends_without_the_old_node() {
+    let (mut lab, spec, _) = cut_off_once(|lab| lab.counts() == [0, 1]);
+    // A StatefulSet's template may name another driver's class, which Berth could not refuse.
+    assert_eq!(lab.api.get(&format!("{CLAIMS}/data"))["spec"]["volumeName"], lab.controller.ids()[0]);
+    let plan: Value =
+        serde_json::from_slice(&lab.plugin(&["evacuate", "a", "--dry-run", "-o", "json"]).stdout).unwrap();
+    assert_eq!(plan["canGo"], false);
+
+    lab.nodes[0].kill();
+    lab.api.delete(NODES, "a");
+    lab.controller.crash_and_restart();
+    assert_holds(String::from_utf8_lossy(&lab.plugin(&["evacuate", "a"]).stderr), &["data is on b"]);
+    assert_data(&lab.mount(1, &(spec, handle(&lab.pv_of("data").unwrap()))).target, 7);
+}
+
+#[test]
+fn the_copy_of_a_run_that_was_given_up_never_stands_for_its_volume() {
+    let (lab, _, id) = cut_off_once(|lab| lab.counts() == [1, 1]);
+    assert_eq!(lab.plugin_json(&["evacuate", "b", "--dry-run"])["held"][0]["action"], "leave");
+    lab.controller.delete(&id).unwrap();
+    assert_eq!(lab.counts(), [0, 0]);
+    assert_eq!(lab.controller.json(&["volume", "undelete", "default/data"])["id"], id);
+}
+
+#[test]
+fn a_claim_that_might_not_come_back_is_not_deleted() {
+    let lab = start(&["64Mi", "64Mi"]);
+    lab.provision("data", 2, "pinned", "a");
+    lab.await_bound("data");
+    let uid = || lab.api.get(&format!("{CLAIMS}/data"))["metadata"]["uid"].clone();
+    let before = uid();
+    let refusal = || String::from_utf8_lossy(&lab.plugin(&["evacuate", "a"]).stderr).into_owned();
+
+    lab.api.patch(CLAIMS, "data", json!({"metadata": {"finalizers": ["example.com/keep"]}}));
+    assert_holds(refusal(), &["example.com/keep"]);
+    lab.api.patch(CLAIMS, "data", json!({"metadata": {"finalizers": null}}));
+
+    let (quotas, hard) = ("/api/v1/namespaces/default/resourcequotas", json!({"requests.storage": "1Mi"}));
+    lab.api.create(quotas, json!({"metadata": {"name": "small"}, "spec": {"hard": hard}}));
+    lab.api.patch(quotas, "small/status", json!({"status": {"hard": hard, "used": {"requests.storage": "2Mi"}}}));
+    assert_holds(refusal(), &["exceeded quota"]);
+    lab.api.delete(quotas, "small");
+
+    let owner =
+        |controls| json!([{"apiVersion": "v1", "kind": "Pod", "name": "db", "uid": "1", "controller": controls}]);
+    lab.api.patch(CLAIMS, "data", json!({"metadata": {"ownerReferences": owner(false)}}));
+    assert_holds(reason(&lab, &[]), &["a pod owns its claim"]);
+    lab.api.patch(CLAIMS, "data", json!({"metadata": {"ownerReferences": owner(true)}}));
+    eventually("the plan says that an ephemeral volume is not copied", || {
+        String::from_utf8_lossy(&lab.plugin(&["evacuate", "a", "--dry-run"]).stdout).contains("deleted with its pod")
+    });
+    assert_eq!(uid(), before);
+}

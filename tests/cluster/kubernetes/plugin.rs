@@ -69,3 +69,32 @@ fn a_claim_stands_for_its_volume_and_a_namespace_keeps_them_apart() {
     let usage = &lab.plugin_json(&["usage", "a"])[0];
     assert_eq!([&usage["volumeBytes"], &usage["snapshotBytes"], &usage["totalBytes"]], [2 * MI, 2 * MI, 4 * MI]);
 }
+
+#[test]
+fn an_undelete_neither_guesses_between_two_volumes_nor_displaces_data_unasked() {
+    let mut lab = Lab::start(&["64Mi"], &[]);
+    lab.api.start_binder();
+    let deleted = ["older", "newer"].map(|name| {
+        let spec = block(name, 1).with("keepDeletedFor", "1h").with("csi.storage.k8s.io/pvc/name", "data");
+        let id = lab.controller.create(&spec.with("csi.storage.k8s.io/pvc/namespace", "default")).unwrap().volume_id;
+        lab.controller.delete(&id).map(|()| id).unwrap()
+    });
+    let refusal = |which| String::from_utf8_lossy(&lab.plugin(&["volume", "undelete", which]).stderr).into_owned();
+    lab.plugin_json(&["volume", "undelete", "older", "--print"]);
+    assert_holds(refusal("data"), &["name one of", &deleted[0]]);
+    assert_eq!(lab.plugin_json(&["volume", "undelete", "newer"])["id"], deleted[1]);
+
+    assert_holds(refusal("older"), &["--replace"]);
+    assert_eq!(lab.pv_of("data").unwrap()["spec"]["csi"]["volumeHandle"], deleted[1]);
+    let replaced = lab.plugin_json(&["volume", "undelete", "older", "--replace"]);
+    assert_eq!((&replaced["id"], &replaced["retained"]), (&json!(deleted[0]), &json!([deleted[1]])));
+}
+
+#[test]
+fn an_import_does_not_guess_the_node_of_a_host_path() {
+    let lab = Lab::start(&["64Mi"], &[]);
+    let spec = json!({"capacity": {"storage": "1Mi"}, "accessModes": ["ReadWriteOnce"], "hostPath": {"path": "/data"}});
+    lab.api.create(PVS, json!({"metadata": {"name": "local"}, "spec": spec}));
+    lab.api.add_claim("data", "local");
+    assert_holds(String::from_utf8_lossy(&lab.plugin(&["import", "data"]).stderr), &["hostPath", "--node"]);
+}
