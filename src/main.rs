@@ -9,7 +9,8 @@ mod cli;
 #[cfg(target_os = "linux")]
 mod cluster;
 mod endpoint;
-#[cfg(all(test, target_os = "linux"))]
+#[cfg(test)]
+#[cfg(target_os = "linux")]
 mod fuzz;
 #[cfg(target_os = "linux")]
 mod kubernetes;

@@ -73,7 +73,7 @@ a_claim_is_undeleted_under_its_stateful_set() {
   until_prints "$expected" orders
   same "the objects" "$pv $before" "$(field pvc/data-db-0 '{.spec.volumeName}') $(objects_of data-db-0)"
   # The StatefulSet may have been quick enough to make a second empty claim.
-  for empty in $(grep -oP '\S+(?= is retained)' <<<"$answer"); do manual import "Import a claim" 2 "s/OLD/$empty/" >/dev/null; done
+  grep -oP '\S+(?= is retained)' <<<"$answer" | while read -r empty; do manual import "Import a claim" 2 "s/OLD/$empty/" >/dev/null </dev/null; done
   until_prints 1 volume_count
   plugin volume list --deleted | jq -r '.[].id' | while read -r empty; do plugin volume purge "$empty" >/dev/null </dev/null; done
 }

@@ -21,7 +21,7 @@ the_cluster_is_as_it_is_meant_to_be() {
   holds "a system pod with no quota" "insufficient quota" \
     "$(app run intruder --image none --overrides '{"spec": {"priorityClassName": "system-node-critical"}}' 2>&1 || true)"
   holds "the root of $first" "Read-only" "$(on $first mkdir /berth-e2e 2>&1 || true)"
-  same "kubelet's root on $second" ../elsewhere "$(on $second readlink $KUBELET_DIR)"
+  same "kubelet's root on $second" ../elsewhere "$(on $second readlink "$KUBELET_DIR")"
 }
 
 volumes_work_on_both_nodes() {

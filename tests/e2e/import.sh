@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154
+# shellcheck shell=bash disable=SC2016,SC2154
 # A claim as local-path makes it: a directory on one node.
 scripts/install-packages.sh setfattr:attr setfacl:acl
 
