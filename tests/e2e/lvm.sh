@@ -130,6 +130,8 @@ both_move_to_a_dir_node_and_back() {
 
 an_encrypted_claim_grows_and_leaves_no_plaintext() {
   local id
+  # As the kernel would by itself, had the first scenario not taken its modprobe away.
+  in_guest 'modprobe dm-crypt'
   driver create secret generic berth-passphrase --from-literal passphrase=first >/dev/null
   class_claim secret berth-encrypted "" 320Mi
   pod_on_guest() { pod secret secret "$(on_node $guest)"; ready secret; }

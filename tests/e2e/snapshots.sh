@@ -165,7 +165,7 @@ E
   echo "$(driver get service e2e-snapshot-metadata -o 'jsonpath={.spec.clusterIP}') e2e-snapshot-metadata.berth-e2e.svc" >"$STATE/hosts"
   # shellcheck disable=SC2016,SC2317 # The inner shell expands them, and it is called by name.
   changed() {
-    "${reach[@]}" unshare -m sh -c 'mount --bind "$0" /etc/hosts; exec "$@"' "$STATE/hosts" snapshot-metadata-lister -kubeconfig "$STATE/admin.conf" \
+    on "$first" unshare -m sh -c 'mount --bind "$0" /etc/hosts; exec "$@"' "$STATE/hosts" snapshot-metadata-lister -kubeconfig "$STATE/admin.conf" \
       -service-account default -service-account-namespace berth-e2e-apps -n berth-e2e-apps -p at-1 -s at-5 -o json |
       jq -r '.[].block_metadata[] | "\(.byte_offset) \(.size_bytes)"'
   }
