@@ -17,7 +17,7 @@ the_chart_claims_the_blank_disks() {
   install_snapshot_api
   chart upgrade
   make_postgres_image
-  join_lvm_node postgres
+  join_lvm_node postgres busybox
   same "the node's cgroups" cgroup2fs "$(in_guest 'stat -fc %T /sys/fs/cgroup')"
   same "the disks in the pool" "disk1 disk2" \
     "$(client disk list | jq -r --arg node $guest 'map(select(.node == $node and .pool == "default").serial) | sort | join(" ")')"
