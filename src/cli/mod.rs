@@ -40,7 +40,7 @@ enum Cli {
     #[command(flatten)]
     Machine(machine::Command),
     #[command(flatten)]
-    Client(Command),
+    Client(Box<Command>),
     /// Print the completions for a shell
     Completions { shell: clap_complete::Shell },
 }
