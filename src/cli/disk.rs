@@ -1,9 +1,13 @@
 //! `berth disk`.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
 use clap::{Args, Subcommand};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use tonic::Code;
 
 use super::{
     Outcome,
@@ -13,6 +17,7 @@ use super::{
 };
 use crate::{proto::berth, volume::NodeId};
 
+const PATIENCE: Duration = Duration::from_secs(120);
 const REFRESH: Duration = Duration::from_secs(1);
 
 #[derive(Subcommand)]
@@ -65,8 +70,19 @@ async fn remove(client: &Client, mut request: berth::RemoveDiskRequest) -> Outco
     let style = ProgressStyle::with_template("{bar:30} {bytes} of {total_bytes}, {eta} left")?;
     let (bar, mut told) =
         (ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear), String::new());
+    let mut heard = Instant::now();
     loop {
-        let removal = answer(client.admin().remove_disk(request.clone()).await)?;
+        let removal = match answer(client.admin().remove_disk(request.clone()).await) {
+            // The agent goes on by itself, also after a restart.
+            Err(refusal)
+                if request.only_watch && refusal.0.code() == Code::Unavailable && heard.elapsed() < PATIENCE =>
+            {
+                tokio::time::sleep(REFRESH).await;
+                continue;
+            }
+            other => other?,
+        };
+        heard = Instant::now();
         if removal.pool.is_empty() || request.cancel {
             return Ok(Report::disk_removal(&removal));
         }

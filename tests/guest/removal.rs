@@ -52,10 +52,10 @@ fn a_disk_is_emptied_under_a_writer_and_through_a_crash() {
             (1..).take_while(|_| !stop.load(Ordering::Relaxed)).inspect(write).last().unwrap()
         });
         let removed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-            let _first = Running(berth.command().args(["disk", "remove", &disk]).spawn().unwrap());
+            let mut client = Running(berth.command().args(["disk", "remove", &disk]).spawn().unwrap());
             eventually("a piece is mirrored", || run("dmsetup", &["ls"]).contains("pvmove"));
             berth.crash_and_restart();
-            assert_eq!(berth.json(&["disk", "remove", &disk])["pool"], serde_json::Value::Null);
+            assert!(client.0.wait().unwrap().success());
         }));
         stop.store(true, Ordering::Relaxed);
         removed.map(|()| writer.join().unwrap()).unwrap()
