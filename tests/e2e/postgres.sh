@@ -58,9 +58,12 @@ set_up_bank() {
 
 # run_bank DATABASE SECONDS [PGBENCH_FLAG...]: pgbench's usual transaction, with a receipt. The log lists the commits that were acknowledged.
 run_bank() {
-  local run
-  run=$(find "$STATE" -maxdepth 1 -name 'bank.*' | wc -l)
-  mkdir "$STATE/bank.$run"
+  local run=0
+  # Two may start at once.
+  until mkdir "$STATE/bank.$run" 2>/dev/null; do
+    [ -d "$STATE/bank.$run" ] || fail "cannot make a directory in $STATE"
+    run=$((run + 1))
+  done
   "$postgres_bin/pgbench" --show-script=tpcb-like 2>&1 |
     sed 's/^END;/\\set number :number + 1\ninsert into receipts values (:run, :client_id, :number);\nEND;/' >"$STATE/bank.$run/script"
   as_client "$1" pgbench --no-vacuum --client 4 --time "$2" --define number=0 --define "run=$run" \
