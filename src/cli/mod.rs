@@ -38,7 +38,7 @@ type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 #[command(name = "berth", version)]
 enum Cli {
     #[command(flatten)]
-    Machine(machine::Command),
+    Machine(Box<machine::Command>),
     #[command(flatten)]
     Client(Box<Command>),
     /// Print the completions for a shell
@@ -152,7 +152,7 @@ pub fn run() -> ExitCode {
         command.run(Some(kubernetes))
     } else {
         match Cli::parse() {
-            Cli::Machine(command) => machine::run(command),
+            Cli::Machine(command) => machine::run(*command),
             Cli::Client(command) => command.run(None),
             Cli::Completions { shell } => print_completions(shell),
         }
