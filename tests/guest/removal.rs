@@ -98,6 +98,29 @@ fn a_removal_that_cannot_work_changes_nothing() {
 }
 
 #[test]
+fn an_operators_own_pvmove_is_waited_for() {
+    let sandbox = used_group(&[64 * MI, 64 * MI, 64 * MI]);
+    let berth = serve_group(&sandbox, "");
+    await_clean(&berth);
+    let (disks, group) = (disks_of(&berth), sandbox.group());
+    sandbox.lvm(&format!("lvcreate -Zn -l 1 -n theirs {group} {}", disks[1]));
+    let theirs = sandbox.lvm_args(&format!("pvmove --atomic --interval +86400 {} {}", disks[1], disks[2]));
+    let _pvmove = Running(std::process::Command::new("lvm").args(theirs).spawn().unwrap());
+    let is_moving = || sandbox.lvm(&format!("lvs -a {group}")).contains("pvmove");
+    eventually("their move has begun", is_moving);
+
+    let said = sandbox.path("said");
+    let mut command = berth.command();
+    command.args(["disk", "remove", &disks[0]]).stderr(fs::File::create(&said).unwrap());
+    let mut client = Running(command.spawn().unwrap());
+    eventually("it says why it waits", || fs::read_to_string(&said).unwrap().contains("someone else's pvmove"));
+    assert!(is_moving());
+    sandbox.lvm("pvmove --abort");
+    assert!(client.0.wait().unwrap().success());
+    assert_eq!(disks_of(&berth), disks[1..]);
+}
+
+#[test]
 fn an_nvme_disk_shows_its_wear_and_is_not_claimed_again_once_it_is_removed() {
     let (sandbox, metrics) = (Arc::new(Sandbox::new()), new_address());
     fs::write(sandbox.path("berth.yaml"), claiming(sandbox.group(), "disk[89]", "")).unwrap();

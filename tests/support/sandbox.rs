@@ -74,11 +74,15 @@ impl Sandbox {
     /// Runs an LVM command that sees the disks from `blank_disk`, and any others linked in `devices`.
     #[track_caller]
     pub fn lvm(&self, command: &str) -> String {
+        run("lvm", &self.lvm_args(command).iter().map(String::as_str).collect::<Vec<_>>())
+    }
+
+    pub fn lvm_args(&self, command: &str) -> Vec<String> {
         let links =
             fs::read_dir(self.path("devices")).unwrap().filter_map(|link| link.unwrap().path().canonicalize().ok());
         let devices = links.map(|device| text(&device).to_owned()).collect::<Vec<_>>().join(",");
         let config = "global{use_aio=0} activation{udev_sync=0 udev_rules=0 monitoring=0} backup{backup=0 archive=0}";
-        run("lvm", &command.split(' ').chain(["--devices", &devices, "--config", config]).collect::<Vec<_>>())
+        command.split(' ').chain(["--devices", &devices, "--config", config]).map(String::from).collect()
     }
 
     /// A pool at `pool`, or in a volume group of two disks when BERTH_TEST_POOL is `lvm`.

@@ -104,12 +104,18 @@ fn snapshots_and_groups_keep_their_ids_and_outlive_the_node() {
     lab.nodes[1].kill();
     lab.controller.crash_and_restart();
     let request = csi::DeleteSnapshotRequest { snapshot_id: thin.snapshot_id.clone() };
-    refused(
-        call(lab.controller.controller().delete_snapshot(request.clone())),
-        Unavailable,
-        &["may have the snapshot"],
-    );
+    let is_not_written_off = |lab: &Lab| {
+        let deletion = call(lab.controller.controller().delete_snapshot(request.clone()));
+        refused(deletion, Unavailable, &["the node b, which may have the snapshot"]);
+    };
+    is_not_written_off(&lab);
+    let (pool, away) = (lab.controller.path("pool1"), lab.controller.path("away"));
+    std::fs::rename(&pool, &away).unwrap();
     lab.nodes[1].start();
+    eventually("b has answered", || lab.controller.json(&["pool", "list"]).as_array().unwrap().len() == 3);
+    is_not_written_off(&lab);
+    std::fs::rename(&away, &pool).unwrap();
+    lab.nodes[1].crash_and_restart();
     lab.nodes[0].kill();
     lab.api.delete(NODES, "a");
     lab.controller.crash_and_restart();
