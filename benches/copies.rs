@@ -95,11 +95,10 @@ fn transfer_in_memory() {
     );
     for filesystem in ["tmpfs", "xfs"] {
         let sandbox = Arc::new(Sandbox::new());
-        let memory = sandbox.path(if filesystem == "tmpfs" { "pools" } else { "memory" });
-        run("mount", &["--mkdir", "-t", "tmpfs", "-o", "size=8G", "tmpfs", text(&memory)]);
-        if filesystem != "tmpfs" {
-            std::os::unix::fs::symlink(memory.join("disk"), sandbox.path("pools.disk")).unwrap();
-            sandbox.disk("pools", filesystem, 4 * GI);
+        if filesystem == "tmpfs" {
+            run("mount", &["--mkdir", "-t", "tmpfs", "-o", "size=8G", "tmpfs", text(&sandbox.path("pools"))]);
+        } else {
+            disk_in_memory(&sandbox, "pools", filesystem, 4 * GI);
         }
         let ((nodes, berth), spec) =
             (cluster(&sandbox), |name| Spec::new(name, "block", DATA).with("provisioning", "thin"));

@@ -17,8 +17,14 @@ const INTERVAL: u32 = 30;
 const AGEING_ROUNDS: usize = 200;
 
 fn main() {
-    let [a, b] = Agent::pair_on("xfs", 24 * GI, "");
-    [&a, &b].iter().for_each(|agent| bypass_cache(&agent.path("pool")));
+    let [a, b] = Agent::pair(|sandbox, index| {
+        match index {
+            0 => bypass_cache(&sandbox.disk("pool", "xfs", 24 * GI)),
+            // Another node would not share the database's disk.
+            _ => disk_in_memory(sandbox, "pool", "xfs", 8 * GI),
+        }
+        "default=dir:pool".into()
+    });
     open_to_postgres(&a.sandbox);
     let [(_, plain), (id, followed)] = [("plain", "0"), ("followed", "30s")].map(|(name, every)| {
         let spec = Spec::new(name, "ext4", 2 * GI).with("standbyEvery", every);

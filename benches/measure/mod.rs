@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::support::{Cgroup, Mounted, Server, run, text};
+use crate::support::{Cgroup, Mounted, Sandbox, Server, run, text};
 
 const FIO_ROUNDS: usize = 3;
 
@@ -69,6 +69,14 @@ pub fn longest_write(file: &File, work: impl FnOnce()) -> f64 {
 /// With the page cache under it, a pool would have only the costs of the CPU.
 pub fn bypass_cache(pool: &Path) {
     run("losetup", &["--direct-io=on", &run("findmnt", &["-no", "SOURCE", text(pool)])]);
+}
+
+/// As `Sandbox::disk`, on memory of its own.
+pub fn disk_in_memory(sandbox: &Sandbox, name: &str, filesystem: &str, size: i64) {
+    let memory = sandbox.path("memory");
+    run("mount", &["--mkdir", "-t", "tmpfs", "-o", &format!("size={size}"), "tmpfs", text(&memory)]);
+    std::os::unix::fs::symlink(memory.join("disk"), sandbox.path(&format!("{name}.disk"))).unwrap();
+    sandbox.disk(name, filesystem, size);
 }
 
 /// A freeze waits for the filesystem's work in the background.
