@@ -95,6 +95,13 @@ impl<C: Subcommand> ClientArgs<C> {
 #[error("{} [{:?}]", explain(.0), .0.code())]
 pub struct Refused(pub Status);
 
+impl Refused {
+    /// The server, or the node behind it, did not answer. Only an error of the connection has a source.
+    pub fn is_unanswered(&self) -> bool {
+        self.0.code() == tonic::Code::Unavailable || std::error::Error::source(&self.0).is_some()
+    }
+}
+
 fn explain(status: &Status) -> &str {
     match status.code() {
         tonic::Code::Unimplemented => {
@@ -123,10 +130,18 @@ async fn dial(endpoint: &Endpoint) -> Outcome<Channel> {
         };
         format!("cannot reach {endpoint}: {error}; {hint}")
     })?;
-    let mut stream = Some(TokioIo::new(stream));
-    let once =
-        tower::service_fn(move |_| std::future::ready(stream.take().ok_or(io::Error::other("the server hung up"))));
-    Ok(transport::Endpoint::from_static("http://localhost").connect_with_connector(once).await?)
+    // Called again after the server has restarted.
+    let (mut first, path) = (Some(stream), endpoint.path().to_owned());
+    let connector = tower::service_fn(move |_| {
+        let (first, path) = (first.take(), path.clone());
+        async move {
+            match first {
+                Some(stream) => Ok(TokioIo::new(stream)),
+                None => UnixStream::connect(path).await.map(TokioIo::new),
+            }
+        }
+    });
+    Ok(transport::Endpoint::from_static("http://localhost").connect_with_connector(connector).await?)
 }
 
 impl Client {

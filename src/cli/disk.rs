@@ -7,7 +7,6 @@ use std::{
 
 use clap::{Args, Subcommand};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use tonic::Code;
 
 use super::{
     Outcome,
@@ -74,9 +73,7 @@ async fn remove(client: &Client, mut request: berth::RemoveDiskRequest) -> Outco
     loop {
         let removal = match answer(client.admin().remove_disk(request.clone()).await) {
             // The agent goes on by itself, also after a restart.
-            Err(refusal)
-                if request.only_watch && refusal.0.code() == Code::Unavailable && heard.elapsed() < PATIENCE =>
-            {
+            Err(refusal) if request.only_watch && refusal.is_unanswered() && heard.elapsed() < PATIENCE => {
                 tokio::time::sleep(REFRESH).await;
                 continue;
             }
