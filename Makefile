@@ -11,7 +11,7 @@ BUILT = cargo $(1) --locked --no-run --message-format json-render-diagnostics | 
 
 export PATH := $(PATH):$(abspath $(TARGET))/helm/bin:$(abspath $(TARGET))/api-server/bin:$(abspath $(TARGET))/s3-server/bin
 
-.PHONY: run install test soak test-guest released test-released sanity e2e e2e-chores e2e-distributions e2e-failover e2e-backups e2e-standbys e2e-upgrade e2e-lvm conformance e2e-nomad bench dist dist-plugin test-dist lint lint-macos manifests tools test-tools lvm-tools guest-tools api-server s3-server
+.PHONY: run install test soak test-guest released test-released sanity e2e e2e-chores e2e-distributions e2e-failover e2e-backups e2e-standbys e2e-upgrade e2e-lvm conformance e2e-nomad bench dist dist-plugin test-dist lint lint-source lint-go lint-macos manifests tools test-tools lvm-tools guest-tools api-server s3-server
 
 run: install
 	$(AS_ROOT) $(PREFIX)/bin/berth serve
@@ -44,7 +44,7 @@ released:
 	cargo build --locked --manifest-path $(TARGET)/released/Cargo.toml --target-dir $(TARGET)/released/target
 
 test-released bench: export BERTH_RELEASED := $(abspath $(TARGET))/released/target/debug/berth
-test-released: test-tools released
+test-released: test-tools api-server released
 	cargo $(CARGO_AS_ROOT) test --locked --test released
 
 sanity: test-tools
@@ -136,7 +136,14 @@ lint-macos:
 	PATH="$$PATH:$(abspath $(TARGET))/zig/bin" CRATE_CC_NO_DEFAULTS=1 CC_aarch64_apple_darwin="zig cc -target aarch64-macos" \
 	  cargo clippy --locked --target aarch64-apple-darwin -- -D warnings
 
-lint:
+lint: lint-source lint-go
+
+lint-go:
+	go -C sanity/spec vet .
+	CGO_ENABLED=0 go -C tests/conformance vet ./...
+	test -z "$$(gofmt -l sanity tests/conformance)"
+
+lint-source:
 	$(INSTALL_PACKAGES) cc:build-essential shellcheck:shellcheck /usr/bin/mypy:mypy /usr/bin/pyflakes3:pyflakes3 $(PYTHON_PACKAGES)
 	cargo fmt --check
 	cargo clippy --locked --bins --tests -- -D warnings
@@ -145,9 +152,6 @@ lint:
 	/usr/bin/pyflakes3 scripts/*.py
 	/usr/bin/mypy --strict --cache-dir $(TARGET)/mypy scripts/*.py
 	cc -fsyntax-only -Wall -Wextra -Werror tests/faults/*.c
-	go -C sanity/spec vet .
-	CGO_ENABLED=0 go -C tests/conformance vet ./...
-	test -z "$$(gofmt -l sanity tests/conformance)"
 	scripts/install-helm.sh $(abspath $(TARGET))/helm
 	for source in generate certManager existing; do \
 	  helm lint --strict --quiet --kube-version 1.34.0 --set tls.source=$$source \
