@@ -68,6 +68,20 @@ fn a_released_agent_is_too_old_for_the_new_calls() {
 }
 
 #[test]
+fn a_released_agent_is_not_evacuated() {
+    let (_nodes, mut berth) = cluster([released(), BERTH, BERTH], "");
+    let api = ApiServer::start(&berth.path(""));
+    ["a", "b"].iter().for_each(|node| api.add_node(node));
+    berth.restart_with(&["--kubernetes", "default"]);
+    api.bind("data", &berth.create_patiently(&Spec::new("data", "block", MI).on(&["a"], &[])).unwrap());
+    eventually("it is refused", || {
+        String::from_utf8_lossy(&berth.berth(&["evacuate", "a"]).stderr).contains("too old for that; upgrade it")
+    });
+    assert!(api.get(&format!("{NODES}/a"))["spec"]["unschedulable"].is_null());
+    assert_eq!(api.names(CLAIMS), ["data"]);
+}
+
+#[test]
 fn a_released_controller_does_not_call_an_unfinished_snapshot_ready() {
     let ([mut node, _other], berth) = cluster([BERTH, BERTH, released()], ",shareBlocks=false");
     node.slow_down();

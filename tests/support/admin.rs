@@ -25,6 +25,13 @@ impl Client {
         call(self.admin().undelete(own::UndeleteRequest { id: key.into(), new_name: String::new() })).map(drop)
     }
 
+    /// Returns the objects that the volume's record has afterwards.
+    pub fn note_claim(&self, id: &str, claim: &str, objects: &str) -> Result<String, Status> {
+        let note = own::NoteClaimRequest { volume: id.into(), claim: claim.into(), objects: objects.into() };
+        call(self.admin().note_claim(note))?;
+        Ok(call(self.admin().get_volume(own::GetVolumeRequest { volume: id.into() }))?.objects)
+    }
+
     pub fn purge(&self, key: &str) -> Result<(), Status> {
         call(self.admin().purge(own::GetVolumeRequest { volume: key.into() })).map(drop)
     }

@@ -98,3 +98,12 @@ fn an_import_does_not_guess_the_node_of_a_host_path() {
     lab.api.add_claim("data", "local");
     assert_holds(String::from_utf8_lossy(&lab.plugin(&["import", "data"]).stderr), &["hostPath", "--node"]);
 }
+
+/// An undelete would make them with its own caller's rights.
+#[test]
+fn a_client_of_the_controller_cannot_choose_the_objects_of_an_undelete() {
+    let lab = Lab::start(&["64Mi"], &[]);
+    let id = lab.controller.create(&block("data", 1)).unwrap().volume_id;
+    assert_eq!(lab.controller.note_claim(&id, "default/data", "{}").unwrap(), "");
+    assert_eq!(lab.nodes[0].note_claim(&id, "default/data", "{}").unwrap(), "{}");
+}
