@@ -12,7 +12,10 @@ cd "$work"
 
 # installs_and_runs NAME CARGO_FLAG...: the two installs share their dependencies' build.
 installs_and_runs() {
-  cargo install --quiet --locked --debug --target-dir "$dist/../dist-test" --root "$work/$1" "${@:2}"
+  local build=(--quiet --locked --target-dir "$dist/../dist-test")
+  # Cargo would take the other install's program for this one's.
+  cargo clean "${build[@]}" --manifest-path "$checkout/Cargo.toml" --package berth-csi
+  cargo install "${build[@]}" --debug --root "$work/$1" "${@:2}"
   "$checkout/scripts/as-root.sh" "$checkout/tests/dist/readme.sh" "$work/$1/bin" "$work/berth-csi-$version/README.md"
 }
 
