@@ -189,9 +189,7 @@ fn a_node_that_returns_during_a_failover_stays_the_only_writer() {
     let (client, at, trap) = (Client::clone(&lab.nodes[1]), lab.at(1, &volume), lab.trap.clone());
     let staging = thread::spawn(move || {
         let mut outcome = client.stage(&at);
-        while outcome.as_ref().is_err_and(|status| status.message().contains("not confirmed lost"))
-            && !trap.is_holding()
-        {
+        while outcome.as_ref().is_err_and(|status| status.code() == Unavailable) && !trap.is_holding() {
             thread::sleep(Duration::from_millis(100));
             outcome = client.stage(&at);
         }
