@@ -29,6 +29,11 @@ pub fn reserve(file: &File, size: Bytes) -> nix::Result<()> {
     })
 }
 
+pub fn punch_hole(file: &File, range: &Range<u64>) -> nix::Result<()> {
+    let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+    fallocate(file, flags, Bytes(range.start).signed(), Bytes(range.end - range.start).signed())
+}
+
 pub fn is_on_btrfs(file: &File) -> nix::Result<bool> {
     Ok(fstatfs(file)?.filesystem_type() == BTRFS_SUPER_MAGIC)
 }

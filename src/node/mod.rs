@@ -136,6 +136,12 @@ impl Node {
         self.expect_ready(&volume).map(|()| (pool, volume))
     }
 
+    /// For a snapshot that another is compared with.
+    fn comparable(&self, id: VolumeId) -> Result<(Arc<OpenPool>, Arc<Volume>), NodeError> {
+        let (pool, volume) = self.pools.stored(id)?;
+        if volume.state().is_comparable() { Ok(()) } else { self.expect_ready(&volume) }.map(|()| (pool, volume))
+    }
+
     fn expect_ready(&self, volume: &Volume) -> Result<(), NodeError> {
         match volume.state() {
             State::Ready | State::Offered(_) => Ok(()),
@@ -143,6 +149,9 @@ impl Node {
                 Err(NodeError::Copying(*progress, self.jobs.failure(volume.id)))
             }
             State::Failed(why) => Err(NodeError::SnapshotFailed(why.clone())),
+            State::Trimmed(_) => Err(NodeError::CannotCopy(
+                "the snapshot holds only what the next round of a standby needs; take one of the volume instead".into(),
+            )),
             State::Sealed { .. } | State::Arrived(_) => Err(NodeError::ChangingHands),
             State::Condemned(_) | State::Trashed(..) | State::Standby(..) => {
                 Err(NodeError::NotFound(volume.id.id_type()))

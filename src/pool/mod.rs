@@ -17,6 +17,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use rangemap::RangeSet;
+
 pub use config::{Config, read_config};
 pub use dir::Debts;
 pub use disk_rule::{Verdict, survey_disks};
@@ -252,6 +254,14 @@ pub trait Views {
     fn digest_file(&self, id: VolumeId) -> PathBuf;
     /// Where two snapshots may differ. `None` unless the blocks that they share tell.
     fn differences(&self, base: &Volume, target: &Volume) -> Result<Option<BlockMap>, SysError>;
+    /// Whether a volume's writes get quicker once this snapshot of it lacks their blocks.
+    fn gains_by_trimming(&self, _snapshot: &Volume) -> bool {
+        false
+    }
+    /// Frees these ranges of such a snapshot.
+    fn trim(&self, _snapshot: VolumeId, _: &RangeSet<u64>) -> Result<(), SysError> {
+        Ok(())
+    }
     /// How much a copy of it would hold. `in_use` is what its mounted filesystem does not have free.
     fn data_size(&self, volume: &Volume, in_use: Option<Bytes>) -> Result<Bytes, SysError>;
 

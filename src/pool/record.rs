@@ -22,7 +22,9 @@ pub const SECTOR_SIZE: &str = "sectorSize";
 const UNFINISHED_SNAPSHOT: &str = "unfinishedSnapshot";
 /// An earlier release would hand the ciphertext to the workload.
 const ENCRYPTION: &str = "encryption";
-const FEATURES: [&str; 3] = [SECTOR_SIZE, UNFINISHED_SNAPSHOT, ENCRYPTION];
+/// An earlier release would restore its holes as data.
+const TRIMMED_SNAPSHOT: &str = "trimmedSnapshot";
+const FEATURES: [&str; 4] = [SECTOR_SIZE, UNFINISHED_SNAPSHOT, ENCRYPTION, TRIMMED_SNAPSHOT];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Damage {
@@ -73,8 +75,12 @@ pub fn encode(record: &impl Serialize) -> Result<Vec<u8>, SysError> {
 }
 
 pub fn encode_volume(volume: &Volume, more: Option<&str>) -> Result<Vec<u8>, SysError> {
-    let is_unfinished = volume.is_snapshot() && matches!(volume.state(), State::Copying(_) | State::Failed(_));
-    let features = [more, is_unfinished.then_some(UNFINISHED_SNAPSHOT), volume.is_encrypted().then_some(ENCRYPTION)];
+    let of_state = match volume.state() {
+        State::Copying(_) | State::Failed(_) if volume.is_snapshot() => Some(UNFINISHED_SNAPSHOT),
+        State::Trimmed(_) => Some(TRIMMED_SNAPSHOT),
+        _ => None,
+    };
+    let features = [more, of_state, volume.is_encrypted().then_some(ENCRYPTION)];
     encode_requiring(volume, features.into_iter().flatten().collect())
 }
 

@@ -120,7 +120,7 @@ pub fn controller_capabilities() -> csi::ControllerGetCapabilitiesResponse {
 
 pub fn record(record: &Volume) -> berth::Volume {
     let state = record.state();
-    let only_copying = record.is_snapshot() && !state.is_ready() && !state.is_condemned();
+    let only_copying = record.is_snapshot() && !state.is_comparable() && !state.is_condemned();
     berth::Volume {
         id: record.id.into(),
         name: record.name.as_str().into(),

@@ -139,14 +139,18 @@ impl Agent {
 
     /// The order that would make `to` follow a snapshot of the volume.
     pub fn cut_round(&self, id: &str, to: &Self) -> Result<own::FollowRequest, Status> {
-        let own::Custody { version, point_unix_nanos, .. } =
-            to.standby(id)?.and_then(|it| it.custody).unwrap_or_default();
+        self.cut_round_after(id, to.standby(id)?)
+    }
+
+    /// The same, from a controller to which the standby last looked like that.
+    pub fn cut_round_after(&self, id: &str, standby: Option<own::Volume>) -> Result<own::FollowRequest, Status> {
+        let own::Custody { version, point_unix_nanos, .. } = standby.and_then(|it| it.custody).unwrap_or_default();
         let request = own::RoundRequest {
             volume: id.into(),
             generation: self.generation(id)?,
             version,
             point_unix_nanos,
-            reader: None,
+            ..Default::default()
         };
         let handover = Some(self.addressed(call(self.custodian().cut_round(request))?));
         Ok(own::FollowRequest { handover, base: version.filter(|_| point_unix_nanos.is_some()) })

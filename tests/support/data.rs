@@ -105,6 +105,13 @@ pub fn extent_count(path: &Path) -> usize {
     super::run("filefrag", &["-v", super::text(path)]).lines().filter(|line| line.contains("..")).count()
 }
 
+/// The bytes that it shares with other files.
+pub fn shared_size(path: &Path) -> i64 {
+    let length = |line: &str| line.split(':').nth(3).unwrap().trim().parse::<i64>().unwrap();
+    let map = super::run("filefrag", &["-v", "-b4096", super::text(path)]);
+    map.lines().filter(|line| line.contains("..") && line.contains("shared")).map(length).sum::<i64>() * 4096
+}
+
 /// Changes a record of format 1, and gives it a checksum that fits.
 pub fn edit_record(path: &Path, edit: impl FnOnce(&mut serde_json::Value)) {
     let mut record = serde_json::from_slice::<serde_json::Value>(&fs::read(path).unwrap()).unwrap()["record"].take();

@@ -17,6 +17,7 @@ impl Link {
             version: standby.and_then(|it| it.version).map(|version| version.0),
             point_unix_nanos: standby.and_then(|it| it.point_unix_nanos),
             reader: reader.party(self),
+            precedes_move: false,
         };
         self.ask(self.handovers().cut_round(request)).await.map(|handover| self.addressed(handover, reader))
     }
@@ -29,8 +30,13 @@ impl Link {
     }
 
     /// With no point, the owner keeps no base.
-    pub async fn end_round(&self, id: VolumeId, point: Option<Version>) -> Result<(), RouteError> {
-        let request = berth::RoundRequest { volume: id.into(), version: point.map(|it| it.0), ..Default::default() };
+    pub async fn end_round(&self, id: VolumeId, point: Option<Version>, precedes_move: bool) -> Result<(), RouteError> {
+        let request = berth::RoundRequest {
+            volume: id.into(),
+            version: point.map(|it| it.0),
+            precedes_move,
+            ..Default::default()
+        };
         self.ask(self.handovers().end_round(request)).await.map(drop)
     }
 

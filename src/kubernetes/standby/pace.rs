@@ -77,6 +77,10 @@ impl Pace {
         (self.ended, self.cost, self.failure) = (Some(Instant::now()), cost, failure);
     }
 
+    pub fn precedes_move(&self) -> bool {
+        self.moving_since.is_some()
+    }
+
     pub fn has_copied_for(&self, time: Duration) -> bool {
         self.moving_since.is_some_and(|since| since.elapsed() >= time)
     }

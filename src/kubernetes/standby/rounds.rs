@@ -89,7 +89,10 @@ impl Standbys {
             };
             match step.await {
                 Err(error) if error.is(VerdictKind::Busy) => tokio::time::sleep(RETRY_PAUSE).await,
-                point => return Ok(source.end_round(id, point?).await?),
+                point => {
+                    let precedes_move = self.memory.paces.lock().get(&id).is_some_and(Pace::precedes_move);
+                    return Ok(source.end_round(id, point?, precedes_move).await?);
+                }
             }
         }
         Ok(())

@@ -12,7 +12,7 @@ use crate::{
         image::{Buffer, GRAIN, Image, SECTOR},
     },
     node::{Node, NodeError, OpenPool},
-    volume::{Bytes, Volume, VolumeId},
+    volume::{Bytes, State, Volume, VolumeId},
 };
 
 pub struct Changes {
@@ -71,11 +71,12 @@ pub fn list(
     start: u64,
 ) -> Result<Changes, NodeError> {
     // An id that is not here must leave no trace.
-    [Some(target), base].into_iter().flatten().try_for_each(|id| node.ready(id).map(drop))?;
+    let find = || Ok::<_, NodeError>((node.ready(target)?, base.map(|id| node.comparable(id)).transpose()?));
+    find()?;
     let _reading = [Some(target), base].map(|id| id.map(|id| node.jobs.read(id, job)));
-    let whole =
-        |id| node.ready(id).and_then(|(pool, snapshot)| pool.intact_allocation(&snapshot).map(|_| (pool, snapshot)));
-    let ((pool, target), base) = (whole(target)?, base.map(whole).transpose()?);
+    let (target, base) = find()?;
+    [&target].into_iter().chain(&base).try_for_each(|(pool, snapshot)| pool.intact_allocation(snapshot).map(drop))?;
+    let (pool, target) = target;
     let ranges = match base {
         None => allocated(job, Snapshot::open(&pool, &target)?, start)?,
         Some((_, base)) if base.source != target.origin() => return Err(NodeError::UnrelatedSnapshots),
@@ -85,10 +86,15 @@ pub fn list(
                 .views()
                 .differences(&base, &target)
                 .inspect_err(|error| tracing::warn!(%error, "the snapshots are compared by content"));
-            match by_sharing.unwrap_or_default() {
+            let mut ranges = match by_sharing.unwrap_or_default() {
                 Some(ranges) => ranges,
                 None => compare(job, &mut [Snapshot::open(&its_pool, &base)?, Snapshot::open(&pool, &target)?], start)?,
+            };
+            // Looked at last, since it may have been trimmed meanwhile.
+            if let State::Trimmed(lacking) = node.comparable(base.id)?.1.state() {
+                lacking.iter().for_each(|range| ranges.add(range.clone()));
             }
+            ranges
         }
     };
     Ok(Changes { ranges, size: target.size })

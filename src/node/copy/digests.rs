@@ -25,15 +25,22 @@ pub const STEP: u64 = LARGEST_IO as u64;
 const DIGEST: usize = size_of::<u128>();
 const SCALE: u64 = (GRAIN / DIGEST) as u64;
 
+pub type BlockDigest = [u8; DIGEST];
 /// Those of the blocks in one step.
-pub type Step = [[u8; DIGEST]; LARGEST_IO / GRAIN];
+pub type Step = [BlockDigest; LARGEST_IO / GRAIN];
 
 pub fn of(bytes: &[u8]) -> Step {
     let mut step = Step::default();
-    for (digest, block) in step.iter_mut().zip(bytes.chunks(GRAIN)).filter(|(_, block)| !image::is_zeros(block)) {
+    fill(&mut step, bytes);
+    step
+}
+
+/// `digests` start as 0, and divide one step among them.
+pub fn fill(digests: &mut [BlockDigest], bytes: &[u8]) {
+    let blocks = bytes.chunks(LARGEST_IO / digests.len());
+    for (digest, block) in digests.iter_mut().zip(blocks).filter(|(_, block)| !image::is_zeros(block)) {
         *digest = (xxh3_128(block) | 1).to_le_bytes();
     }
-    step
 }
 
 pub struct Digests {
@@ -99,12 +106,18 @@ impl Cursor {
 }
 
 /// Gives `sink` the blocks of one step whose digests differ. `bytes` are those of `now`.
-fn give_changes(step: Range<u64>, before: &Step, now: &Step, bytes: &[u8], sink: Sink) -> Result<(), NodeError> {
+pub fn give_changes(
+    step: Range<u64>,
+    before: &[BlockDigest],
+    now: &[BlockDigest],
+    bytes: &[u8],
+    sink: Sink,
+) -> Result<(), NodeError> {
     let changes: Vec<_> =
         std::iter::zip(before, now).map(|(before, now)| (before != now).then_some(*now != [0; DIGEST])).collect();
     let mut at = 0;
     for run in changes.chunk_by(PartialEq::eq) {
-        let (start, end) = (step.start + at as u64, at + run.len() * GRAIN);
+        let (start, end) = (step.start + at as u64, at + run.len() * (LARGEST_IO / now.len()));
         match run[0] {
             Some(true) => sink(Piece::Data(start, &bytes[at..end.min(bytes.len())]))?,
             Some(false) if start < step.end => sink(Piece::Zeros(start..step.end.min(step.start + end as u64)))?,

@@ -8,7 +8,7 @@ use std::{
 
 use parking_lot::{Condvar, Mutex};
 
-use super::Job;
+use super::{Job, standby::HotSteps};
 use crate::{
     node::NodeError,
     volume::{Version, VolumeId},
@@ -32,6 +32,10 @@ struct Activity {
     unread_since: Option<Instant>,
     /// The pool's write mark when it was offered.
     offer_mark: Option<u64>,
+    /// Of a snapshot that a round has read.
+    hot_steps: Arc<HotSteps>,
+    /// A standby has asked for its data after it was trimmed.
+    is_missed: bool,
 }
 
 #[derive(Default)]
@@ -97,6 +101,22 @@ impl Jobs {
 
     pub(super) fn is_mark_of_offer(&self, id: VolumeId, mark: u64) -> bool {
         self.edit(id, |activity| *activity.offer_mark.get_or_insert(mark) == mark)
+    }
+
+    pub(super) fn note_hot_steps(&self, id: VolumeId, steps: HotSteps) {
+        self.edit(id, |activity| activity.hot_steps = steps.into());
+    }
+
+    pub(super) fn hot_steps(&self, id: VolumeId) -> Arc<HotSteps> {
+        self.all.lock().get(&id).map(|activity| activity.hot_steps.clone()).unwrap_or_default()
+    }
+
+    pub(super) fn note_missed(&self, id: VolumeId) {
+        self.edit(id, |activity| activity.is_missed = true);
+    }
+
+    pub(super) fn is_missed(&self, id: VolumeId) -> bool {
+        self.holds(id, |activity| activity.is_missed)
     }
 
     pub(super) fn read(&self, id: VolumeId, job: &Job) -> Reading<'_> {

@@ -1,19 +1,14 @@
 //! The source's side of a transfer: data that stays the same for as long as another node reads it.
 
-use std::{ops::Range, sync::Arc};
-
-use nix::errno::Errno;
+use std::sync::Arc;
 
 use super::{
-    Job, Piece, Sink, View, changes,
-    digests::{self, NextStep},
+    Job, View,
+    offered_view::{OfferedView, Since},
     snapshot::made_final,
 };
 use crate::{
-    linux::{
-        self, SysError, filesystem,
-        image::{self, Buffer, Image, LARGEST_IO},
-    },
+    linux::{self, SysError, filesystem},
     node::{NameLock, Node, NodeError, OpenPool, pools::LockedVolume, threads::Work},
     volume::{AccessType, BadName, Digest, IdType, Selection, Shape, State, Version, Volume, VolumeId, VolumeName},
 };
@@ -21,22 +16,15 @@ use crate::{
 #[derive(Clone, Copy)]
 pub struct Offer {
     /// The source, or a temporary snapshot of it.
-    id: VolumeId,
+    pub(super) id: VolumeId,
     pub version: Version,
     pub shape: Shape,
-}
-
-/// What the target of an offer starts as.
-pub enum Since<'a> {
-    Zeros,
-    Snapshot(VolumeId),
-    Digests(NextStep<'a>),
 }
 
 impl Offer {
     pub(super) fn of(volume: &Volume) -> Result<Self, NodeError> {
         let version = match volume.state() {
-            State::Ready if volume.is_snapshot() => Version::of(volume.id),
+            State::Ready | State::Trimmed(_) if volume.is_snapshot() => Version::of(volume.id),
             State::Offered(version) => *version,
             _ => return Err(in_use()),
         };
@@ -45,10 +33,10 @@ impl Offer {
 
     /// The earlier snapshot of the same volume that has this version, if it is here.
     pub fn base(&self, node: &Node, version: Version) -> Option<VolumeId> {
-        let (pool, offered) = node.ready(self.id).ok()?;
+        let (pool, offered) = node.comparable(self.id).ok()?;
         let of_source =
             Selection { id_type: IdType::Snapshot, start: None, most: usize::MAX, source: offered.origin() };
-        pool.ids(&of_source).into_iter().find(|id| Version::of(*id) == version && node.ready(*id).is_ok())
+        pool.ids(&of_source).into_iter().find(|id| Version::of(*id) == version && node.comparable(*id).is_ok())
     }
 
     /// It takes no lock, so a stage can end the offer.
@@ -57,94 +45,8 @@ impl Offer {
     }
 }
 
-fn in_use() -> NodeError {
+pub(super) fn in_use() -> NodeError {
     NodeError::Transfer("its source has come into use".into())
-}
-
-struct OfferedView<'a> {
-    offer: Offer,
-    node: &'a Node,
-    job: &'a Job,
-    since: Since<'a>,
-}
-
-impl OfferedView<'_> {
-    fn expect_unchanged(&self) -> Result<(Arc<OpenPool>, Arc<Volume>), NodeError> {
-        let (pool, volume) = self.node.ready(self.offer.id)?;
-        pool.intact_allocation(&volume)?;
-        let holds = Offer::of(&volume)?.version == self.offer.version
-            && (volume.is_snapshot() || self.node.is_as_offered(&pool, volume.id)?);
-        holds.then_some((pool, volume)).ok_or_else(in_use)
-    }
-
-    fn read_changes(&self, base: VolumeId, image: &Image, range: Range<u64>, sink: Sink) -> Result<(), NodeError> {
-        let changed = changes::list(self.node, self.job, Some(base), self.offer.id, range.start)?;
-        // Finding the end of a run of data walks all its extents, so each run is looked for once.
-        let (mut batch, mut data) = (Batch::default(), 0..0);
-        for Range { mut start, end } in changed.ranges.within(range.clone()) {
-            while start < end {
-                if data.end <= start {
-                    data = image.next_data(start..range.end)?.unwrap_or(range.end..range.end);
-                }
-                let is_data = data.start <= start;
-                let part = start..end.min(if is_data { data.end.min(start + LARGEST_IO as u64) } else { data.start });
-                start = part.end;
-                if !is_data || batch.length + (part.end - part.start) > LARGEST_IO as u64 {
-                    self.give(image, &mut batch, sink)?;
-                }
-                if is_data {
-                    batch.length += part.end - part.start;
-                    batch.ranges.push(part);
-                } else {
-                    self.expect_unchanged().and_then(|_| sink(Piece::Zeros(part)))?;
-                }
-            }
-        }
-        self.give(image, &mut batch, sink)
-    }
-
-    fn give(&self, image: &Image, batch: &mut Batch, sink: Sink) -> Result<(), NodeError> {
-        let (ranges, _) = (std::mem::take(&mut batch.ranges), std::mem::take(&mut batch.length));
-        let mut rest = image.read_scattered(&ranges, &mut batch.buffer)?;
-        self.expect_unchanged()?;
-        ranges.into_iter().try_for_each(|range| {
-            let bytes = usize::try_from(range.end - range.start).ok().and_then(|end| rest.split_off(..end));
-            let bytes = bytes.ok_or(NodeError::Interrupted)?;
-            sink(if image::is_zeros(bytes) { Piece::Zeros(range) } else { Piece::Data(range.start, bytes) })
-        })
-    }
-}
-
-/// Changed ranges that are read at once, since a database's are small and scattered.
-#[derive(Default)]
-struct Batch {
-    ranges: Vec<Range<u64>>,
-    length: u64,
-    buffer: Buffer,
-}
-
-impl View for OfferedView<'_> {
-    fn read(&mut self, range: Range<u64>, sink: Sink) -> Result<(), NodeError> {
-        let _reading = self.node.jobs.read(self.offer.id, self.job);
-        let (pool, volume) = self.expect_unchanged()?;
-        let (mut image, range) =
-            (pool.views().open_at_rest(&volume)?, range.start..range.end.min(self.offer.shape.size.0));
-        let mut since = std::mem::replace(&mut self.since, Since::Zeros);
-        // Checked after each read, and after the last hole.
-        let checked: Sink = &mut |piece| self.expect_unchanged().and_then(|_| sink(piece));
-        let read = match &mut since {
-            Since::Zeros => View::read(&mut image, range, checked),
-            Since::Snapshot(base) => self.read_changes(*base, &image, range, sink),
-            Since::Digests(next) => digests::give_differences(&image, next, range, checked),
-        };
-        self.since = since;
-        read.map_err(|error| match error {
-            // Going on would fail at the same sector.
-            NodeError::System(error) if error.is(Errno::EIO) => NodeError::cannot_copy(error),
-            other => other,
-        })?;
-        self.expect_unchanged().map(drop)
-    }
 }
 
 fn temporary_name(source: VolumeId, clone: &VolumeName) -> Result<VolumeName, NodeError> {
@@ -188,7 +90,11 @@ impl Node {
 
     /// The versions that `Offer::base` finds among a volume's rounds. Touches no disk.
     pub fn bases(&self, volume: VolumeId) -> Vec<Version> {
-        self.round_snapshots(volume).iter().filter(|it| it.state().is_ready()).map(|it| Version::of(it.id)).collect()
+        self.round_snapshots(volume)
+            .iter()
+            .filter(|it| it.state().is_comparable())
+            .map(|it| Version::of(it.id))
+            .collect()
     }
 
     /// Drops the temporary snapshot, if there is one.

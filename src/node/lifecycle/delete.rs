@@ -21,7 +21,7 @@ impl NameLock {
             (State::Ready, _) if volume.backup.is_some() => volume.erase(),
             (State::Copying(_), _) if volume.replaces.is_some() => volume.erase(),
             (_, Some(group)) => Err(NodeError::GroupMember(group.name.clone())),
-            (State::Copying(_) | State::Failed(_), _) => volume.erase(),
+            (State::Copying(_) | State::Failed(_) | State::Trimmed(_), _) => volume.erase(),
             (State::Sealed { .. } | State::Arrived(_), _) => Err(NodeError::ChangingHands),
             (State::Ready | State::Offered(_), _) => {
                 // CSI has a restore keep its snapshot.

@@ -78,7 +78,7 @@ impl Node {
             State::Standby(..) => (volume.settings.standby_seconds == 0 && is_abandoned()).then_some(Chore::EndStandby),
             _ if id.id_type() == IdType::Journal => (!self.needs_journal(volume)).then_some(Chore::Delete),
             _ if self.is_outdated_round(volume) => Some(Chore::DropRound),
-            State::Ready if self.is_base_of_standby(volume) => None,
+            State::Ready | State::Trimmed(_) if self.is_base_of_standby(volume) => None,
             _ if self.is_outdated_base(volume) => Some(Chore::DropBase),
             State::Failed(_) if self.is_left_by_schedule(volume, is_abandoned) => Some(Chore::Delete),
             _ if volume.temporary && volume.backup.is_none() && is_abandoned() => Some(Chore::Delete),

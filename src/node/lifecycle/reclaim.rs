@@ -31,7 +31,7 @@ impl NameLock {
                     volume.generation() != order.generation || volume.kind.to_string() != order.kind,
                     "it has another generation or kind",
                 ),
-                (volume.state().progress().is_some(), "it is in transfer"),
+                (volume.state().progress().is_some() || volume.state().is_trimmed(), "it is in transfer"),
                 (
                     matches!(volume.state(), State::Failed(_)) && order.tombstone == Tombstone::Trash,
                     "it has failed, and has no data to keep",

@@ -2,6 +2,8 @@
 
 use std::{fs, os::unix::fs::MetadataExt, path::PathBuf};
 
+use rangemap::RangeSet;
+
 use super::{DATA, DirPool, VIEWS, classify, origin};
 use crate::{
     linux::{BlockMap, Doing, SysError, extents, image::Image},
@@ -50,6 +52,18 @@ impl Views for DirPool {
     fn differences(&self, base: &Volume, target: &Volume) -> Result<Option<BlockMap>, SysError> {
         let (base, target) = (self.open(base.id, false)?, self.open(target.id, false)?);
         extents::differences([&base.file, &target.file]).at("map", &target.path)
+    }
+
+    /// On btrfs a whole extent stays shared while any part of it is.
+    fn gains_by_trimming(&self, snapshot: &Volume) -> bool {
+        self.sharing.includes(snapshot.id) && !self.is_on_btrfs && !snapshot.is_reserved()
+    }
+
+    fn trim(&self, snapshot: VolumeId, ranges: &RangeSet<u64>) -> Result<(), SysError> {
+        let image = self.open(snapshot, true)?;
+        let trimmed = ranges.iter().try_for_each(|range| extents::punch_hole(&image.file, range));
+        self.sharing.outdate();
+        trimmed.at("trim", &image.path)
     }
 
     fn data_size(&self, volume: &Volume, _: Option<Bytes>) -> Result<Bytes, SysError> {

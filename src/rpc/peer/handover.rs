@@ -146,7 +146,7 @@ impl Custodian for AgentService {
     }
 
     async fn cut_round(&self, call: Request<berth::RoundRequest>) -> Reply<berth::Handover> {
-        let berth::RoundRequest { volume, generation, version, point_unix_nanos, reader } = call.into_inner();
+        let berth::RoundRequest { volume, generation, version, point_unix_nanos, reader, .. } = call.into_inner();
         let work = async {
             let held = Held { version: version.map(Version), point_unix_nanos };
             let (offer, record, time) =
@@ -166,8 +166,10 @@ impl Custodian for AgentService {
     }
 
     async fn end_round(&self, call: Request<berth::RoundRequest>) -> Reply<berth::Done> {
-        let berth::RoundRequest { volume, version, .. } = call.get_ref();
-        let work = async { Ok(self.local.node.end_round(request::id(volume)?, version.map(Version)).await.map(done)?) };
+        let berth::RoundRequest { volume, version, precedes_move, .. } = call.get_ref();
+        let work = async {
+            Ok(self.local.node.end_round(request::id(volume)?, version.map(Version), *precedes_move).await.map(done)?)
+        };
         self.local.calls.change("Custodian.EndRound", volume, work).await
     }
 

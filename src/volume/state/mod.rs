@@ -7,6 +7,7 @@ mod stored;
 
 use std::{fmt, num::ParseIntError, str::FromStr};
 
+use rangemap::RangeSet;
 use serde::{Deserialize, Serialize};
 
 use super::{Bytes, Digest, Failover, Generation, Location, Owner, Standby, Tombstone, Trash, VolumeId};
@@ -57,6 +58,8 @@ pub enum State {
     Copying(Progress),
     /// A snapshot whose view was lost after its time was given out.
     Failed(String),
+    /// A round's snapshot that lacks these ranges, so that it can only be compared with.
+    Trimmed(RangeSet<u64>),
     #[default]
     Ready,
     /// Ready, and unchanged since another node was offered this version.
@@ -78,6 +81,15 @@ pub enum State {
 impl State {
     pub fn is_ready(&self) -> bool {
         matches!(self, Self::Ready | Self::Offered(_))
+    }
+
+    /// Whether the changes since it can be listed.
+    pub fn is_comparable(&self) -> bool {
+        self.is_ready() || self.is_trimmed()
+    }
+
+    pub fn is_trimmed(&self) -> bool {
+        matches!(self, Self::Trimmed(_))
     }
 
     pub fn is_changing_hands(&self) -> bool {
@@ -194,6 +206,10 @@ impl Status {
         self.to(State::Failed(why))
     }
 
+    pub fn trimmed(&self, ranges: RangeSet<u64>) -> Self {
+        self.to(State::Trimmed(ranges))
+    }
+
     pub fn offered(&self, version: Version) -> Self {
         if self.state.is_ready() { self.to(State::Offered(version)) } else { self.clone() }
     }
@@ -258,6 +274,7 @@ impl Status {
             State::Sealed { to, .. } => to.generation < generation,
             State::Copying(_)
             | State::Failed(_)
+            | State::Trimmed(_)
             | State::Arriving(_)
             | State::Condemned(_)
             | State::Trashed(..)

@@ -1,5 +1,6 @@
 //! A state as records spell it, which is as the first release did.
 
+use rangemap::RangeSet;
 use serde::{Deserialize, Serialize};
 
 use super::{Failover, Generation, Location, Owner, Ownership, Progress, Standby, State, Tombstone, Trash, Version};
@@ -11,6 +12,8 @@ pub struct Status {
     filling: Option<Progress>,
     #[serde(skip_serializing_if = "Option::is_none")]
     failure: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    trimmed: Option<RangeSet<u64>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     lent: Option<Version>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -40,7 +43,7 @@ enum Phase {
 }
 
 impl From<Status> for super::Status {
-    fn from(Status { filling, failure, lent, custody, tombstone, trash, standby }: Status) -> Self {
+    fn from(Status { filling, failure, trimmed, lent, custody, tombstone, trash, standby }: Status) -> Self {
         let phase = custody.as_ref().map_or(Phase::Owned, |custody| custody.phase.clone());
         let state = match (tombstone, failure, filling, phase) {
             (Some(tombstone), ..) => State::Condemned(tombstone),
@@ -49,7 +52,7 @@ impl From<Status> for super::Status {
             (.., Some(progress), _) => State::Copying(progress),
             (.., Phase::Arriving(version)) => State::Arrived(version),
             (.., Phase::Leaving(to)) => State::Sealed { to, version: lent },
-            (.., Phase::Owned) => lent.map_or(State::Ready, State::Offered),
+            (.., Phase::Owned) => trimmed.map(State::Trimmed).or(lent.map(State::Offered)).unwrap_or_default(),
         };
         let state = trash.into_iter().fold(state, |before, trash| State::Trashed(trash, before.into()));
         Self {
@@ -69,6 +72,7 @@ impl From<super::Status> for Status {
         match state {
             State::Copying(progress) => stored.filling = Some(progress),
             State::Failed(why) => stored.failure = Some(why),
+            State::Trimmed(ranges) => stored.trimmed = Some(ranges),
             State::Ready => {}
             State::Offered(version) => stored.lent = Some(version),
             State::Sealed { to, version } => (phase, stored.lent) = (Phase::Leaving(to), version),

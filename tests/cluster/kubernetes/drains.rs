@@ -130,6 +130,9 @@ fn a_drain_goes_to_the_standby_and_the_old_copy_becomes_the_standby() {
     lab.cordon("a", true);
     lab.await_hold("copied to c");
     lab.await_release();
+    // A base that was trimmed would leave the last round more to read.
+    eventually("the round has ended", || lab.nodes[0].inventory().unwrap()[1].len() == 1);
+    assert!(shared_size(&lab.controller.path(&format!("pool0/volumes/{}/data.img", volume.1))) >= MI);
     lab.stop_pod(0, &mounts);
     await_place(&lab, &pod("p", &["data"]), "c");
 

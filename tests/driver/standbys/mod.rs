@@ -2,6 +2,7 @@
 
 mod crashes;
 mod database;
+mod hot;
 mod old_copies;
 mod rounds;
 

@@ -47,9 +47,13 @@ fn follows_random_changes([a, b]: &[Agent; 2], spec: &Spec, rounds: u64) {
 
 #[test]
 fn where_blocks_are_shared_and_where_they_are_copied() {
-    for (filesystem, options, provisioning) in
-        [("xfs", "", "thin"), ("xfs", ",shareBlocks=false", "thick"), ("btrfs", "", "thick"), ("btrfs", "", "thin")]
-    {
+    for (filesystem, options, provisioning) in [
+        ("xfs", "", "thin"),
+        ("xfs", "", "thick"),
+        ("xfs", ",shareBlocks=false", "thick"),
+        ("btrfs", "", "thick"),
+        ("btrfs", "", "thin"),
+    ] {
         let spec = with_standby("block", 8 * MI).with("provisioning", provisioning);
         follows_random_changes(&Agent::pair_on(filesystem, 512 * MI, options), &spec, 4);
     }
@@ -79,7 +83,8 @@ fn only_changes_are_sent_even_once_the_base_is_gone() {
     let id = a.create_unpinned(&spec).unwrap();
     let round = || a.sent_during(|| a.round(&id, &b).unwrap());
     write(&a, &spec, &id, 0, 24 * MI, 1);
-    assert_eq!([round(), round()], [24.0, 0.0]);
+    // After these, nothing counts as hot.
+    assert_eq!([(); 5].map(|()| round()), [24.0, 0.0, 0.0, 0.0, 0.0]);
     write(&a, &spec, &id, 4096, MI / 4, 2);
     let read = a.counted("rchar");
     assert_eq!(round(), 0.25);

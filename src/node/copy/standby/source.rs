@@ -87,8 +87,13 @@ impl Node {
 
     /// Whether it stays however long the next round is in coming. Touches no disk.
     pub(in crate::node) fn is_base_of_standby(&self, snapshot: &Volume) -> bool {
+        self.seconds_between_rounds(snapshot) > 0
+    }
+
+    /// 0 unless it serves a volume that asks for a standby. Touches no disk.
+    pub(in crate::node) fn seconds_between_rounds(&self, snapshot: &Volume) -> u64 {
         let volume = served_by(snapshot).and_then(|id| self.pools.slot_of(id)?.last_opened()?.records(id..=id).pop());
-        volume.is_some_and(|volume| volume.settings.standby_seconds > 0)
+        volume.map_or(0, |volume| volume.settings.standby_seconds)
     }
 
     /// Offers a snapshot that is newer than `held`, with the volume's record and the snapshot's time.
@@ -114,7 +119,8 @@ impl Node {
             // Not the base of another standby, which may be as old as its interval.
             None => self.jobs.is_unread(it.id) || self.jobs.is_being_read(it.id),
         };
-        let begun = others.iter().filter(|it| !it.state().is_ready() || is_held(it) || is_newer(it));
+        let begun = others.iter().filter(|it| !it.state().is_comparable() || is_held(it) || is_newer(it));
+        let begun = begun.filter(|it| !self.jobs.is_missed(it.id));
         let snapshot = match begun.max_by_key(|it| (is_held(it), it.created_unix_nanos)) {
             Some(begun) => begun.clone(),
             None if matches!(volume.state(), State::Offered(_)) && !self.jobs.is_abandoned(id, OFFER_REST) => {
@@ -158,11 +164,25 @@ impl Node {
     }
 
     /// Frees what is older than the point that the standby has now, or everything if there is to be no standby.
-    pub async fn end_round(self: &Arc<Self>, id: VolumeId, point: Option<Version>) -> Result<(), NodeError> {
+    ///
+    /// A move's base stays whole, since a pod waits for whatever its last round reads.
+    pub async fn end_round(
+        self: &Arc<Self>,
+        id: VolumeId,
+        point: Option<Version>,
+        precedes_move: bool,
+    ) -> Result<(), NodeError> {
         let _turn = self.rounds.acquire(id.name_digest()).await.ok_or(NodeError::Busy)?;
         let mut all = self.round_snapshots(id);
-        let base = all.iter().find(|it| point == Some(Version::of(it.id))).map(|base| base.created_unix_nanos);
-        all.retain(|it| point.is_none() || Some(it.created_unix_nanos) < base);
+        let base = all.iter().find(|it| point == Some(Version::of(it.id))).cloned();
+        if let Some(id) = base.as_ref().map(|base| base.id).filter(|_| !precedes_move)
+            && let Err(error) = self.exclusively(id, move |lock| lock.trim_base(id)).await
+        {
+            tracing::warn!(%id, %error, "a round's base was not trimmed, so its volume's writes are slower");
+        }
+        all.retain(|it| {
+            point.is_none() || base.as_ref().is_some_and(|base| it.created_unix_nanos < base.created_unix_nanos)
+        });
         self.erase_round_snapshots(all).await
     }
 
@@ -183,6 +203,8 @@ impl NameLock {
                 self.node.jobs.touch(id);
                 snapshot.offer_as_it_lies()
             }
+            // The standby has it, as a controller that lags behind is yet to learn.
+            State::Trimmed(_) => Ok((Offer::of(&snapshot)?, snapshot.record())),
             _ => {
                 self.node.jobs.mark_unread(id);
                 snapshot.resume_here().map_err(made_final).and(Err(NodeError::Busy))
