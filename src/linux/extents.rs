@@ -90,8 +90,8 @@ pub fn shared(file: &File) -> nix::Result<Vec<Range<u64>>> {
     Ok(shared)
 }
 
-/// Where two files that nothing writes to may differ. `None` if they share nothing, so that their maps tell nothing.
-pub fn differences(files: [&File; 2]) -> nix::Result<Option<BlockMap>> {
+/// Where two files that nothing writes to may differ, and whether they share any block.
+pub fn differences(files: [&File; 2]) -> nix::Result<(BlockMap, bool)> {
     let (mut changed, mut is_any_shared) = (BlockMap::with_grain(SECTOR as u64), false);
     // A balance can give one file's address to the other between two looks, but hardly twice.
     for _ in 0..if is_on_btrfs(files[0])? { 2 } else { 1 } {
@@ -117,7 +117,7 @@ pub fn differences(files: [&File; 2]) -> nix::Result<Option<BlockMap>> {
             }
         }
     }
-    Ok(is_any_shared.then_some(changed))
+    Ok((changed, is_any_shared))
 }
 
 fn holes(file: &File, end: u64) -> nix::Result<Vec<Range<u64>>> {

@@ -97,7 +97,8 @@ pub fn list(
             ranges
         }
     };
-    Ok(Changes { ranges, size: target.size })
+    // The target may have been trimmed too.
+    node.ready(target.id).map(|_| Changes { ranges, size: target.size })
 }
 
 fn allocated(job: &Job, snapshot: Snapshot, mut position: u64) -> Result<BlockMap, NodeError> {

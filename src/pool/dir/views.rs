@@ -50,13 +50,15 @@ impl Views for DirPool {
     }
 
     fn differences(&self, base: &Volume, target: &Volume) -> Result<Option<BlockMap>, SysError> {
-        let (base, target) = (self.open(base.id, false)?, self.open(target.id, false)?);
-        extents::differences([&base.file, &target.file]).at("map", &target.path)
+        let (earlier, later) = (self.open(base.id, false)?, self.open(target.id, false)?);
+        let (changed, is_any_shared) = extents::differences([&earlier.file, &later.file]).at("map", &later.path)?;
+        // The maps of two copies tell nothing, but a trimmed base may just have given up all that it shared.
+        Ok((is_any_shared || base.state().is_trimmed()).then_some(changed))
     }
 
     /// On btrfs a whole extent stays shared while any part of it is.
     fn gains_by_trimming(&self, snapshot: &Volume) -> bool {
-        self.sharing.includes(snapshot.id) && !self.is_on_btrfs && !snapshot.is_reserved()
+        self.sharing.includes(snapshot.id) && !self.is_on_btrfs && snapshot.booked_size.is_some()
     }
 
     fn trim(&self, snapshot: VolumeId, ranges: &RangeSet<u64>) -> Result<(), SysError> {

@@ -45,7 +45,9 @@ fn it_is_written_in_place_until_it_cools_and_only_its_changes_are_sent() {
     let (at, a) = (followed(&agents, "thick"), &agents[0]);
     for seed in 1..5 {
         write_noise(&at.target, 2 * MI, 4 * MI, seed);
+        let read = a.counted("rchar");
         assert_eq!(round(&agents, &at), 4.0);
+        assert!(a.counted("rchar") - read < 18 << 20, "it has read the hot parts twice");
     }
     assert_eq!(shared(a, &at.id), 12);
 

@@ -8,14 +8,11 @@ use std::{collections::BTreeMap, ops::Range};
 use rangemap::RangeSet;
 
 use crate::{
-    linux::{
-        SysError,
-        image::{Buffer, Image, LARGEST_IO},
-    },
+    linux::image::{Buffer, Image, LARGEST_IO},
     node::{
         NameLock, NodeError,
         copy::{
-            Piece, Sink,
+            Job, Piece, Sink,
             digests::{self, BlockDigest, STEP},
         },
     },
@@ -117,9 +114,10 @@ impl HotSteps {
         steps.filter_map(|(offset, step)| Some((*offset, step.digests.as_ref()?.as_slice())))
     }
 
-    fn read_missing_digests(&mut self, image: &Image) -> Result<(), SysError> {
+    fn read_missing_digests(&mut self, image: &Image, job: &Job) -> Result<(), NodeError> {
         let mut buffer = Buffer::default();
         for (offset, step) in self.0.iter_mut().filter(|(_, step)| step.digests.is_none()) {
+            job.expect_wanted()?;
             step.digests = Some(digests_of(image.read(*offset..offset + STEP, &mut buffer)?));
         }
         Ok(())
@@ -131,11 +129,13 @@ impl NameLock {
     pub(super) fn trim_base(&self, id: VolumeId) -> Result<(), NodeError> {
         let (mut base, jobs) = (self.stored(id)?, &self.node.jobs);
         let (pool, mut hot) = (base.pool.clone(), HotSteps::clone(&jobs.hot_steps(id)));
-        let is_idle = *base.state() == State::Ready && !base.has_readers();
-        if hot.0.is_empty() || !is_idle || !pool.views().gains_by_trimming(&base) {
+        if hot.0.is_empty() || *base.state() != State::Ready || !pool.views().gains_by_trimming(&base) {
             return Ok(());
         }
-        hot.read_missing_digests(&pool.views().open(id, false)?)?;
+        hot.read_missing_digests(&pool.views().open(id, false)?, &Job::new(&self.node, None))?;
+        if base.has_readers() {
+            return Ok(());
+        }
         let ranges: RangeSet<_> = hot.0.keys().map(|offset| *offset..offset + STEP).collect();
         jobs.note_hot_steps(id, hot);
         // Recorded first, so that no hole ever passes for the volume's zeros.
