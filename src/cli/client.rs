@@ -1,10 +1,8 @@
 //! The client's connection to a running server.
 
-use std::{collections::HashMap, io};
+use std::{collections::HashMap, error::Error, io};
 
 use clap::{Args, Subcommand};
-use hyper_util::rt::TokioIo;
-use tokio::net::UnixStream;
 use tonic::{
     Response, Status,
     transport::{self, Channel},
@@ -98,7 +96,7 @@ pub struct Refused(pub Status);
 impl Refused {
     /// The server, or the node behind it, did not answer. Only an error of the connection has a source.
     pub fn is_unanswered(&self) -> bool {
-        self.0.code() == tonic::Code::Unavailable || std::error::Error::source(&self.0).is_some()
+        self.0.code() == tonic::Code::Unavailable || self.0.source().is_some()
     }
 }
 
@@ -123,25 +121,15 @@ pub struct Client {
 }
 
 async fn dial(endpoint: &Endpoint) -> Outcome<Channel> {
-    let stream = UnixStream::connect(endpoint.path()).await.map_err(|error| {
-        let hint = match error.kind() {
-            io::ErrorKind::PermissionDenied => "only the server's owner may use it, so try sudo",
+    transport::Endpoint::from_shared(endpoint.to_string())?.connect().await.map_err(|error| {
+        let cause =
+            std::iter::successors(Some(&error as &dyn Error), |error| (*error).source()).last().unwrap_or(&error);
+        let hint = match cause.downcast_ref().map(io::Error::kind) {
+            Some(io::ErrorKind::PermissionDenied) => "only the server's owner may use it, so try sudo",
             _ => "start `berth serve`, or give --endpoint",
         };
-        format!("cannot reach {endpoint}: {error}; {hint}")
-    })?;
-    // Called again after the server has restarted.
-    let (mut first, path) = (Some(stream), endpoint.path().to_owned());
-    let connector = tower::service_fn(move |_| {
-        let (first, path) = (first.take(), path.clone());
-        async move {
-            match first {
-                Some(stream) => Ok(TokioIo::new(stream)),
-                None => UnixStream::connect(path).await.map(TokioIo::new),
-            }
-        }
-    });
-    Ok(transport::Endpoint::from_static("http://localhost").connect_with_connector(connector).await?)
+        format!("cannot reach {endpoint}: {cause}; {hint}").into()
+    })
 }
 
 impl Client {

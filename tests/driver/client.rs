@@ -59,8 +59,14 @@ fn an_orchestrators_mount_is_not_unmounted() {
 }
 
 #[test]
-fn a_missing_server_is_explained() {
+fn a_forbidden_or_missing_server_is_explained() {
     let mut berth = Server::with_pool("");
+    // Root with no capabilities is kept from another user's socket as anyone is.
+    run("chown", &["nobody", text(&berth.socket)]);
+    berth.launcher = vec!["setpriv", "--bounding-set=-all", "--inh-caps=-all"];
+    let output = berth.command().args(["pool", "list"]).output().unwrap();
+    assert_holds(String::from_utf8_lossy(&output.stderr), &["Permission denied", "try sudo"]);
+    berth.launcher.clear();
     berth.kill();
     fails(&berth, &["pool", "list"], "start `berth serve`");
 }

@@ -249,7 +249,7 @@ impl Evacuation<'_> {
             if code == Code::Aborted && message != spinner.message() {
                 since = Instant::now();
             }
-            let may_pass = matches!(code, Code::Aborted | Code::FailedPrecondition | Code::Unavailable | Code::Unknown);
+            let may_pass = matches!(code, Code::Aborted | Code::FailedPrecondition) || refusal.is_unanswered();
             if !may_pass || since.elapsed() > if code == Code::Aborted { PATIENCE * 10 } else { PATIENCE } {
                 return Err(refusal);
             }

@@ -53,13 +53,13 @@ impl Lab {
         eventually("the eviction goes ahead", || self.hold().is_empty());
     }
 
-    fn stall_copies(&mut self, node: usize) {
+    pub(super) fn stall_copies(&mut self, node: usize) {
         self.nodes[node].slow_down();
         fs::write(self.controller.path("STALL"), "").unwrap();
         self.await_node(NAMES[node], true);
     }
 
-    fn let_copies_run(&self) {
+    pub(super) fn let_copies_run(&self) {
         ["STALL", "SLOW"].iter().for_each(|name| fs::remove_file(self.controller.path(name)).unwrap());
     }
 }

@@ -238,3 +238,18 @@ fn a_claim_that_might_not_come_back_is_not_deleted() {
     });
     assert_eq!(uid(), before);
 }
+
+#[test]
+fn a_run_outlasts_its_controller() {
+    let mut lab = start(&["64Mi", "64Mi"]);
+    let volume = lab.provision("data", 2, "pinned", "a");
+    lab.await_bound("data");
+    lab.fill(0, &volume, 7);
+    lab.stall_copies(1);
+    let mut run = Running(lab.plugin_command(&["evacuate", "a"]).spawn().unwrap());
+    eventually("the copy has begun", || lab.nodes[1].inventory().unwrap()[0].len() == 1);
+    lab.controller.crash_and_restart();
+    lab.let_copies_run();
+    assert!(run.0.wait().unwrap().success());
+    assert_data(&lab.mount(1, &(volume.0, handle(&lab.pv_of("data").unwrap()))).target, 7);
+}

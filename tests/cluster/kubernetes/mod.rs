@@ -124,10 +124,13 @@ impl Lab {
 
     /// Runs the client as `kubectl berth`, at the controller's socket.
     fn plugin(&self, args: &[&str]) -> std::process::Output {
-        std::os::unix::process::CommandExt::arg0(&mut self.controller.command(), "kubectl-berth")
-            .args(args)
-            .output()
-            .unwrap()
+        self.plugin_command(args).output().unwrap()
+    }
+
+    fn plugin_command(&self, args: &[&str]) -> std::process::Command {
+        let mut command = self.controller.command();
+        std::os::unix::process::CommandExt::arg0(&mut command, "kubectl-berth").args(args);
+        command
     }
 
     #[track_caller]
