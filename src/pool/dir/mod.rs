@@ -140,14 +140,15 @@ impl DirPool {
         let flush = || record.sync_all().at("flush", &record_path).and_then(|()| durable::sync(&dir)).map_err(classify);
         // Nothing counts before the rename, and reserving changes no content, so the three can overlap.
         thread::scope(|scope| {
-            let (reserving, flushing) = (beside(scope, &reserve), beside(scope, &flush));
-            match (prepare.map_or(Ok(()), |prepare| prepare(&data_path, volume)), reserving()) {
+            let flushing = beside(scope, &flush);
+            if let Some(prepare) = prepare {
+                let reserving = beside(scope, &reserve);
+                let (prepared, reserved) = (prepare(&data_path, volume), reserving());
                 // A full disk also fails mkfs, and is the better explanation.
-                (Err(error), reserved) => return reserved.and(Err(error)),
-                (Ok(()), reserved) if prepare.is_none() => reserved?,
-                // mkfs may have punched holes, or taken blocks that the reservation was counting on.
-                (Ok(()), _) => reserve()?,
+                prepared.map_err(|error| reserved.err().unwrap_or(error))?;
             }
+            // Also after mkfs, which may have punched holes, or taken blocks that the reservation was counting on.
+            reserve()?;
             data.sync_all().at("flush", &data_path).map_err(classify).and(flushing())
         })?;
         if *volume != planned {
