@@ -41,9 +41,11 @@ test-guest: guest-tools
 released:
 	mkdir -p $(TARGET)/released
 	git archive b4005df | tar -x -C $(TARGET)/released
-	cargo build --locked --manifest-path $(TARGET)/released/Cargo.toml --target-dir $(TARGET)/released/target
+	cargo build --locked $(RELEASED_FLAGS) --manifest-path $(TARGET)/released/Cargo.toml --target-dir $(TARGET)/released/target
 
-test-released bench: export BERTH_RELEASED := $(abspath $(TARGET))/released/target/debug/berth
+bench: RELEASED_FLAGS := --release
+bench: export BERTH_RELEASED := $(abspath $(TARGET))/released/target/release/berth
+test-released: export BERTH_RELEASED := $(abspath $(TARGET))/released/target/debug/berth
 test-released: test-tools api-server released
 	cargo $(CARGO_AS_ROOT) test --locked --test released
 
@@ -103,7 +105,7 @@ e2e-nomad: test-tools s3-server
 # With DISK=/dev/NAME, a blank disk that it may overwrite, the lvm figures are real and not emulated.
 bench: guest-tools api-server s3-server released
 	$(INSTALL_PACKAGES) socat:socat
-	cargo $(CARGO_AS_ROOT) bench --locked --bench compare --bench scale --bench copies --bench changes --bench backups --bench database --bench standby --bench admission
+	cargo $(CARGO_AS_ROOT) bench --locked --bench compare --bench scale --bench copies --bench changes --bench backups --bench database --bench standby --bench admission --bench first_release
 ifdef DISK
 	DISK=$(DISK) cargo $(CARGO_AS_ROOT) bench --locked --bench lvm --bench mapping --bench encryption --bench topolvm
 else

@@ -13,7 +13,6 @@ use std::{
     process::{Command, Stdio},
     sync::Arc,
     thread,
-    time::Duration,
     time::Instant,
 };
 
@@ -21,28 +20,8 @@ use measure::*;
 use support::*;
 
 const ROUNDS: usize = 41;
-/// Lets background work end, so that neither side pays for the other's.
-const PAUSE: Duration = Duration::from_millis(60);
 
-fn touch(target: &Path) {
-    let file = if target.is_dir() { target.join("first") } else { target.into() };
-    fs::File::options().write(true).create(true).truncate(false).open(file).unwrap();
-}
-
-/// Milliseconds from the start to: created, writable, deleted.
-fn life(berth: &Client, spec: &Spec, paths: &Mounted) -> [f64; 3] {
-    let start = Instant::now();
-    let at = Mounted { id: berth.create(spec).unwrap().volume_id, ..paths.clone() };
-    let created = milliseconds(start);
-    berth.mount(&at);
-    touch(&at.target);
-    let writable = milliseconds(start);
-    berth.unmount(&at);
-    berth.delete(&at.id).unwrap();
-    [created, writable, milliseconds(start)]
-}
-
-/// The same steps with the quickest flags, though with no record and no guard against discards.
+/// The steps of `life` with the quickest flags, though with no record and no guard against discards.
 fn life_with_tools(sandbox: &Sandbox, kind: &str) -> [f64; 3] {
     let paths = ["data.img", "tools.staging", "tools.target"].map(|name| sandbox.path(name));
     let [file, staging, target] = paths.each_ref().map(|path| text(path));
@@ -73,10 +52,6 @@ fn life_with_tools(sandbox: &Sandbox, kind: &str) -> [f64; 3] {
 }
 
 fn compare(name: &str, ours: impl Fn() -> [f64; 3], theirs: impl Fn() -> [f64; 3]) {
-    let rested = |life: [f64; 3]| {
-        thread::sleep(PAUSE);
-        life
-    };
     let rounds: Vec<_> = (0..ROUNDS).map(|_| [rested(ours()), rested(theirs())]).collect();
     for (step, what) in ["create", "create to writable", "whole life cycle"].into_iter().enumerate() {
         let [ours, theirs] = [0, 1].map(|side| median(rounds.iter().map(|round| round[side][step]).collect()));

@@ -60,35 +60,6 @@ fn dd_through_tls(sandbox: &Sandbox, source: &std::path::Path, [from, to]: [&str
 
 const HOSTS: [&str; 2] = ["127.77.0.1", "127.77.0.2"];
 
-/// The nodes `a` and `b` with their pools in `pools`, and their controller.
-fn cluster(sandbox: &Arc<Sandbox>) -> ([Server; 2], Server) {
-    run(BERTH, &["certs", text(&sandbox.path("tls"))]);
-    let addresses = HOSTS.map(|host| format!("{host}:17443"));
-    let nodes = [("a", &addresses[0]), ("b", &addresses[1])].map(|(id, address)| {
-        let pool = format!("default=dir:pools/{id},overcommit=100");
-        Server::launch(
-            sandbox,
-            id,
-            &["node", "--node-id", id, "--pool", &pool, "--listen", address, "--tls-dir", "tls/node"],
-        )
-    });
-    let berth = Server::launch(
-        sandbox,
-        "controller",
-        &["controller", "--tls-dir", "tls/controller", "--peer", &addresses.join(",")],
-    );
-    (nodes, berth)
-}
-
-/// Returns the time in ms.
-fn copy_to_b(berth: &Server, spec: Spec, source: &str) -> f64 {
-    let start = Instant::now();
-    let copy = berth.create_patiently(&spec.from(source).on(&["b"], &[])).unwrap();
-    let time = milliseconds(start);
-    berth.delete(&copy.volume_id).unwrap();
-    time
-}
-
 fn transfer_in_memory() {
     println!(
         "\n1 GiB between pools in memory, median of {ROUNDS}   Berth ms   bare rustls ms   Berth's rate / rustls's"
@@ -101,7 +72,7 @@ fn transfer_in_memory() {
             disk_in_memory(&sandbox, "pools", filesystem, 4 * GI);
         }
         let ((nodes, berth), spec) =
-            (cluster(&sandbox), |name| Spec::new(name, "block", DATA).with("provisioning", "thin"));
+            (cluster(BERTH, &sandbox), |name| Spec::new(name, "block", DATA).with("provisioning", "thin"));
         let at = nodes[0].provide(&spec("source"));
         write_random(&at.target, DATA);
         nodes[0].unmount(&at);
@@ -116,7 +87,7 @@ fn transfer_in_memory() {
 
 fn transfer() {
     let sandbox = Arc::new(Sandbox::new());
-    let (nodes, berth) = cluster(&sandbox);
+    let (nodes, berth) = cluster(BERTH, &sandbox);
     println!("\ntransfer, median of {ROUNDS}                   Berth ms   dd through TLS ms   Berth's rate / dd's");
     for (size, data, provisioning) in
         [(GI, DATA, "thick"), (10 * GI, DATA, "thick"), (100 * GI, DATA, "thin"), (100 * GI, DATA / 8, "thin")]
@@ -183,7 +154,7 @@ fn calls() {
     }
     let sandbox = Arc::new(Sandbox::new());
     sandbox.disk("pools", "xfs", 8 * GI);
-    let (nodes, berth) = cluster(&sandbox);
+    let (nodes, berth) = cluster(BERTH, &sandbox);
     let at = source(&nodes[0]);
     let transfer = || _ = copy_to_b(&berth, Spec::new("copy", "block", 0), &at.id);
     show("clone to another node, xfs", slowest_calls(&nodes[0], &at, transfer));

@@ -35,7 +35,6 @@ fn aged(berth: &Server, data: i64) -> Mounted {
 }
 
 fn pause() {
-    let released = std::env::var("BERTH_RELEASED").expect("BERTH_RELEASED names the first release's binary").leak();
     println!("\nlongest write in a snapshot on XFS   extents   Berth ms   first release ms   ratio   no snapshot ms");
     for (pages, rounds) in [(33_000, 5), (100_000, 3), (1_000_000, 1)] {
         let mut berth = Server::on_disk("xfs", 3 * pages * PAGE + GI, "");
@@ -43,7 +42,7 @@ fn pause() {
         let at = aged(&berth, pages * PAGE);
         let log = File::create(at.target.join("log")).unwrap();
         let [ours, theirs, none] = medians(rounds, |_| {
-            let [theirs, ours] = [&*released, BERTH].map(|program| {
+            let [theirs, ours] = [first_release(), BERTH].map(|program| {
                 berth.program = program;
                 berth.crash_and_restart();
                 snapshot_pause(&berth, &at, &log)

@@ -5,40 +5,18 @@ mod support;
 
 mod measure;
 
-use std::{convert::Infallible, fs, sync::Arc, thread, time::Duration};
+use std::{sync::Arc, thread, time::Duration};
 
 use measure::*;
 use support::*;
-use tokio_stream::StreamExt;
-use tonic::transport::{self, Certificate, Identity, ServerTlsConfig, server::TcpIncoming};
 
 const ROUNDS: usize = 501;
 const VOLUMES: usize = 1000;
-const AGENTS: usize = 1000;
-const VOLUMES_EACH: usize = 100;
-const IDLE: Duration = Duration::from_secs(60);
 
 /// The medians of two things, measured in turns.
 fn in_turns(first: impl Fn() -> f64, second: impl Fn() -> f64) -> (f64, f64) {
     let (first, second): (Vec<_>, Vec<_>) = (0..ROUNDS).map(|_| (first(), second())).unzip();
     (median(first), median(second))
-}
-
-fn create_once(berth: &Client) -> f64 {
-    let (time, volume) = timed(|| berth.create(&Spec::new("probe", "block", MI)).unwrap());
-    berth.delete(&volume.volume_id).unwrap();
-    time
-}
-
-/// In percent of one core.
-fn idle_load(berth: &Server) -> f64 {
-    let ticks = || {
-        let stat = fs::read_to_string(format!("/proc/{}/stat", berth.pid())).unwrap();
-        stat.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>()
-    };
-    let before = ticks();
-    thread::sleep(IDLE);
-    (ticks() - before) / IDLE.as_secs_f64()
 }
 
 /// An agent, and a controller that follows it.
@@ -74,10 +52,7 @@ fn agent(sandbox: &Arc<Sandbox>) {
     }
     empty.delete(&id).unwrap();
 
-    for index in 0..VOLUMES {
-        full.create(&Spec::new(&index.to_string(), "block", MI).with("provisioning", ["thick", "thin"][index % 2]))
-            .unwrap();
-    }
+    add_volumes(&full, VOLUMES);
     let (first, later) = in_turns(|| create_once(&empty), || create_once(&full));
     println!("\nan agent with {VOLUMES} volumes, half of them thin, and a controller");
     println!("  create: {later:.2} ms, against {first:.2} ms in an empty pool: {:.2}", later / first);
@@ -111,72 +86,9 @@ fn attached(sandbox: &Arc<Sandbox>) {
     all.iter().for_each(|at| berth.unmount(at));
 }
 
-/// Serves `Agent.Watch` with one inventory, modelled on a real agent's report of a real volume.
-fn simulate(number: usize, model: &own::Volume, pool: &own::Pool, tls: ServerTlsConfig) -> String {
-    let node = format!("node-{number:04}");
-    let volume = |index: usize| {
-        let serial = number * VOLUMES_EACH + index;
-        own::Volume {
-            id: format!(
-                "v-{number:016x}-{}-{:016x}-{serial:016x}",
-                &model.id[19..27],
-                xxhash_rust::xxh3::xxh3_64(&serial.to_le_bytes())
-            ),
-            name: format!("pvc-{serial:036}"),
-            claim: format!("production/data-database-{serial}"),
-            cluster: format!("{:036}", 0),
-            node: node.clone(),
-            ..model.clone()
-        }
-    };
-    let pools = vec![own::Pool { node: node.clone(), ..pool.clone() }];
-    let inventory = Arc::new(own::Inventory {
-        changed: (0..VOLUMES_EACH).map(volume).collect(),
-        node,
-        pools,
-        ..Default::default()
-    });
-    let watch = tower::service_fn(move |_: tonic::Request<own::WatchRequest>| {
-        let stream = tokio_stream::once(Ok(own::Inventory::clone(&inventory))).chain(tokio_stream::pending());
-        std::future::ready(Ok(tonic::Response::new(stream)))
-    });
-    let service = tower::service_fn(move |request: axum::http::Request<tonic::body::Body>| {
-        let watch = watch.clone();
-        async move {
-            Ok::<_, Infallible>(
-                tonic::server::Grpc::new(tonic_prost::ProstCodec::default()).server_streaming(watch, request).await,
-            )
-        }
-    });
-    let address = new_address();
-    let incoming = RUNTIME.block_on(async { TcpIncoming::bind(address.parse().unwrap()).unwrap() });
-    RUNTIME.spawn(transport::Server::builder().tls_config(tls).unwrap().serve_with_incoming(service, incoming));
-    address
-}
-
 fn controller(sandbox: &Arc<Sandbox>) {
-    let real = Server::serve(sandbox, &["--pool", "default=dir:model"]);
-    real.create(&Spec::new("model", "ext4", MI)).unwrap();
-    let mut admin = own::admin_client::AdminClient::new(real.0.clone());
-    let model = call(admin.list_volumes(own::ListVolumesRequest::default())).unwrap().volumes.remove(0);
-    let pool = call(admin.list_pools(own::ListPoolsRequest {})).unwrap().pools.remove(0);
-    let [ca, certificate, key] =
-        ["ca.crt", "tls.crt", "tls.key"].map(|name| fs::read(sandbox.path("tls/node").join(name)).unwrap());
-    let tls =
-        ServerTlsConfig::new().identity(Identity::from_pem(certificate, key)).client_ca_root(Certificate::from_pem(ca));
-    let peers: Vec<_> = (0..AGENTS).map(|number| simulate(number, &model, &pool, tls.clone())).collect();
-
-    let (ready, berth) = timed(|| {
-        let berth = Server::launch(
-            sandbox,
-            "large",
-            &["controller", "--tls-dir", "tls/controller", "--peer", &peers.join(",")],
-        );
-        eventually("all agents are heard", || {
-            berth.capacity(&[]).unsigned_abs() == pool.available_thick_bytes * AGENTS as u64
-        });
-        berth
-    });
+    let agents = SimulatedAgents::start(sandbox);
+    let (ready, berth) = timed(|| agents.controller(BERTH, sandbox));
     let (mut count, mut token) = (0, String::new());
     while count == 0 || !token.is_empty() {
         let page = berth.page(&token, 0).unwrap();
@@ -190,8 +102,6 @@ fn controller(sandbox: &Arc<Sandbox>) {
 }
 
 fn main() {
-    // The simulated agents take two descriptors each.
-    run("prlimit", &["--pid", &std::process::id().to_string(), "--nofile=8192:"]);
     let sandbox = Arc::new(Sandbox::new());
     run(BERTH, &["certs", text(&sandbox.path("tls"))]);
     run_parts(&[

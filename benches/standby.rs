@@ -14,6 +14,7 @@ use measure::*;
 use support::*;
 
 const INTERVAL: u32 = 30;
+const RUNS: usize = 7;
 const AGEING_ROUNDS: usize = 200;
 
 fn main() {
@@ -21,7 +22,7 @@ fn main() {
         match index {
             0 => bypass_cache(&sandbox.disk("pool", "xfs", 24 * GI)),
             // Another node would not share the database's disk.
-            _ => disk_in_memory(sandbox, "pool", "xfs", 8 * GI),
+            _ => disk_in_memory(sandbox, "pool", "xfs", 4 * GI),
         }
         "default=dir:pool".into()
     });
@@ -39,8 +40,8 @@ fn main() {
         [took / 1000.0, f64::from(a.inventory().unwrap()[1][0].pause_micros.unwrap()) / 1000.0, sent]
     };
     let compare = |name: &str| {
-        let mut longest = 0.0f64;
-        let [with, without, took, sent] = medians(3, |_| {
+        let (mut longest, mut ratios) = (0.0f64, Vec::new());
+        let [with, without, took, sent] = medians(RUNS, |_| {
             let without = plain.transactions_per_second(INTERVAL);
             thread::scope(|scope| {
                 // It sends what the last run has written.
@@ -48,17 +49,24 @@ fn main() {
                 let (with, [took, pause, sent]) =
                     (followed.transactions_per_second(INTERVAL), rounding.join().unwrap());
                 longest = longest.max(pause);
+                ratios.push(format!("{:.2}", with / without));
                 [with, without, took, sent]
             })
         });
         let (ratio, extents) = (with / without, extent_count(&a.file(&id, "data.img")));
         println!("  {name:20}{with:8.0}{without:12.0}{ratio:8.2}{took:10.1}{sent:11.0}{longest:19.0}{extents:10}");
+        println!("    the ratio of each pair: {}", ratios.join(" "));
     };
 
     round();
     followed.transactions_per_second(INTERVAL);
-    println!("\npgbench, median of 3       tps  no standby   ratio   round s   MiB sent   longest pause ms   extents");
+    println!(
+        "\npgbench, median of {RUNS}       tps  no standby   ratio   round s   MiB sent   longest pause ms   extents"
+    );
     compare("at first");
+    if !is_chosen("ageing") {
+        return;
+    }
     let is_aged = AtomicBool::new(false);
     let longest = thread::scope(|scope| {
         scope.spawn(|| {

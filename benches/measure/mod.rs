@@ -1,5 +1,8 @@
 //! What the benchmarks share.
-#![allow(dead_code, reason = "each benchmark needs a part of it")]
+#![allow(dead_code, unused_imports, reason = "each benchmark needs a part of it")]
+
+mod servers;
+mod simulated_agents;
 
 use std::{
     fs::File,
@@ -9,6 +12,9 @@ use std::{
     thread,
     time::{Duration, Instant},
 };
+
+pub use servers::*;
+pub use simulated_agents::*;
 
 use crate::support::{Cgroup, Mounted, Sandbox, Server, run, text};
 
@@ -77,6 +83,8 @@ pub fn disk_in_memory(sandbox: &Sandbox, name: &str, filesystem: &str, size: i64
     run("mount", &["--mkdir", "-t", "tmpfs", "-o", &format!("size={size}"), "tmpfs", text(&memory)]);
     std::os::unix::fs::symlink(memory.join("disk"), sandbox.path(&format!("{name}.disk"))).unwrap();
     sandbox.disk(name, filesystem, size);
+    // A disk takes no CPU time to come by its blocks.
+    run("fallocate", &["-l", &size.to_string(), text(&memory.join("disk"))]);
 }
 
 /// A freeze waits for the filesystem's work in the background.

@@ -1,0 +1,135 @@
+//! This build beside the first release, in turns, on what that release's manual has figures for.
+
+#[path = "../tests/support/mod.rs"]
+mod support;
+
+mod measure;
+
+use std::{fs::File, sync::Arc, thread, time::Duration};
+
+use measure::*;
+use support::*;
+
+/// This build's, and then the first release's.
+fn both<T>(make: impl Fn(&'static str) -> T) -> [T; 2] {
+    [BERTH, first_release()].map(make)
+}
+
+/// Less is better in each figure. The sides take turns at going first.
+fn compare<T, const N: usize>(names: [&str; N], rounds: usize, sides: &mut [T; 2], round: impl Fn(&mut T) -> [f64; N]) {
+    let mut samples = [Vec::new(), Vec::new()];
+    for side in (0..rounds).flat_map(|number| [number % 2, 1 - number % 2]) {
+        samples[side].push(round(&mut sides[side]));
+    }
+    let [ours, theirs] = samples.map(|samples| medians(rounds, |number| samples[number]));
+    for ((name, ours), theirs) in names.into_iter().zip(ours).zip(theirs) {
+        println!("  {name:52}{rounds:7}{ours:10.2}{theirs:15.2}{:8.2}", ours / theirs);
+    }
+}
+
+fn serve(program: &'static str, filesystem: Option<&str>) -> Server {
+    let sandbox = Arc::new(Sandbox::new());
+    filesystem.map(|filesystem| sandbox.disk("pool", filesystem, 24 * GI));
+    launch(program, &sandbox, "node1", &["serve", "--node-id", "node1", "--pool", "default=dir:pool"])
+}
+
+fn provisioning() {
+    let mut sides = both(|program| serve(program, None));
+    for (kind, size) in [("block", 4 * MI), ("ext4", GI), ("xfs", GI), ("block", GI)] {
+        let names =
+            ["create", "create to writable", "life cycle"].map(|it| format!("{} MiB {kind}: {it}, ms", size / MI));
+        let spec = Spec::new("bench", kind, size);
+        compare(names.each_ref().map(String::as_str), 41, &mut sides, |berth| {
+            rested(life(berth, &spec, &berth.paths("bench", &spec)))
+        });
+    }
+}
+
+fn calls() {
+    let mut sides = both(|program| {
+        let (nodes, controller) = cluster(program, &Arc::new(Sandbox::new()));
+        (nodes[0].create(&Spec::new("one", "block", MI)).unwrap().volume_id, nodes, controller)
+    });
+    let names = ["get, ms", "modify, ms", "create, ms", "routed get, ms", "routed modify, ms", "routed create, ms"];
+    compare(names, 501, &mut sides, |(id, nodes, controller)| {
+        let [direct, routed] = [&nodes[0], controller].map(|berth| {
+            let modify = || berth.modify(id, &[("provisioning", "thick")]).unwrap();
+            [timed(|| berth.get(id).unwrap()).0, timed(modify).0, create_once(berth)]
+        });
+        [direct, routed].as_flattened().try_into().unwrap()
+    });
+}
+
+fn many_volumes() {
+    let mut sides = both(|program| cluster(program, &Arc::new(Sandbox::new())));
+    sides.iter().for_each(|([agent, _], _)| add_volumes(agent, 1000));
+    compare(["1,000 volumes: create, ms"], 501, &mut sides, |([agent, _], _)| [create_once(agent)]);
+    compare(["1,000 volumes: peak, MiB"], 1, &mut sides, |([agent, _], _)| [agent.memory("VmHWM")]);
+    compare(["1,000 volumes: ready, ms"], 21, &mut sides, |([agent, _], _)| {
+        agent.kill();
+        rested([timed(|| agent.start()).0])
+    });
+    thread::sleep(Duration::from_secs(3));
+    compare(["1,000 volumes: idle, % of a core"], 1, &mut sides, |([agent, _], _)| [idle_load(agent)]);
+}
+
+fn many_agents() {
+    let sandbox = Arc::new(Sandbox::new());
+    run(BERTH, &["certs", text(&sandbox.path("tls"))]);
+    let agents = SimulatedAgents::start(&sandbox);
+    let names = ["1,000 agents: all heard, ms", "1,000 agents: peak, MiB", "1,000 agents: capacity, ms"];
+    compare(names, 3, &mut both(|program| program), |program| {
+        let (heard, berth) = timed(|| agents.controller(program, &sandbox));
+        let [capacity] = medians(501, |_| [timed(|| berth.capacity(&[])).0]);
+        [heard, berth.memory("VmHWM"), capacity]
+    });
+}
+
+fn pause() {
+    for (pool, data) in [("xfs", 8), ("btrfs", 8), ("ext4", 1)] {
+        let mut sides = both(|program| {
+            let berth = serve(program, Some(pool));
+            let at = berth.provide(&Spec::new("db", "ext4", 10 * GI));
+            write_random(&at.target.join("data"), data * GI);
+            (File::create(at.target.join("log")).unwrap(), at, berth)
+        });
+        let name = format!("longest write in a snapshot on {pool}, ms");
+        compare([&name], 11, &mut sides, |(log, at, berth)| [snapshot_pause(berth, at, log)]);
+    }
+}
+
+fn transfer() {
+    let spec = |name| Spec::new(name, "block", GI);
+    let mut sides = both(|program| {
+        let (nodes, controller) = cluster(program, &Arc::new(Sandbox::new()));
+        let at = nodes[0].provide(&spec("source"));
+        write_random(&at.target, GI);
+        nodes[0].unmount(&at);
+        (at.id, nodes, controller)
+    });
+    let names = ["transfer of 1 GiB, ms", "its sender's peak, MiB", "its receiver's peak, MiB"];
+    compare(names, 7, &mut sides, |(id, nodes, controller)| {
+        [copy_to_b(controller, spec("copy"), id), nodes[0].memory("VmHWM"), nodes[1].memory("VmHWM")]
+    });
+}
+
+fn data_path() {
+    let sides = both(|program| serve(program, None));
+    let (cgroup, volumes) =
+        (Cgroup::new(&sides[0].sandbox), sides.each_ref().map(|berth| berth.provide(&Spec::new("fio", "block", GI))));
+    volumes.iter().for_each(|at| write_random(&at.target, GI));
+    compare_io(&cgroup, &volumes[0].target, "first", &volumes[1].target, &[]);
+}
+
+fn main() {
+    println!("\n{:54} median of     Berth  first release   ratio", "");
+    run_parts(&[
+        ("provisioning", &provisioning),
+        ("calls", &calls),
+        ("volumes", &many_volumes),
+        ("agents", &many_agents),
+        ("pause", &pause),
+        ("transfer", &transfer),
+        ("io", &data_path),
+    ]);
+}
