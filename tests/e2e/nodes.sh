@@ -12,7 +12,7 @@ drain_with_data() {
   kube cordon "$1" >/dev/null
   drain "$1" --pod-selector app.kubernetes.io/component=controller
   driver rollout status --timeout=300s deployment/e2e-controller >/dev/null
-  drain "$1"
+  drain "$@"
 }
 old_copies() { client volume list --deleted | jq --arg node "$1" 'map(select(.node == $node)) | length'; }
 

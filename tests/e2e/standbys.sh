@@ -1,6 +1,7 @@
 #!/bin/bash
 # PostgreSQL under load is drained and loses its node, on pools with reflinks. Usage: standbys.sh BERTH
 # SCALES lists pgbench's scales, of which 70 are 1 GiB. The times are printed, and only a release build's mean anything.
+# With DIRECT_IO=off and TMPDIR on a btrfs that compresses, a database can be larger than the machine's disk.
 set -euo pipefail
 berth_binary=$(realpath "$1")
 cd "$(dirname "$0")/../.."
@@ -16,7 +17,7 @@ the_nodes_get_pools_on_xfs() {
   for node in $first $second; do
     truncate -s 256G "$STATE/$node.disk"
     mkfs.xfs -q "$STATE/$node.disk"
-    on "$node" mount --mkdir "$(losetup --find --show --direct-io=on "$STATE/$node.disk")" /var/lib/berth-e2e-xfs
+    on "$node" mount --mkdir "$(losetup --find --show --direct-io="${DIRECT_IO:-on}" "$STATE/$node.disk")" /var/lib/berth-e2e-xfs
   done
   chart_flags+=(--set-json 'pools=[{"name": "xfs", "path": "/var/lib/berth-e2e-xfs"}]'
     --set-json 'volumeAttributesClasses.e2e-standby={"standbyEvery": "10s"}')
@@ -53,7 +54,7 @@ spec:
     - {metadata: {name: data}, spec: $(claim_spec $(($2 * 20 + 1024))Mi | sed s/berth-e2e/movable/)}
 E
   await_database "$1-0"
-  set_up_bank "$1-0" --scale "$2" --init-steps dtGp
+  set_up_bank "$1-0" --scale "$2" --init-steps dtgp
 }
 
 # Keeps the same rate of writes at any size. load_database POD [COMMITS]
@@ -96,7 +97,7 @@ a_drain_loses_no_commit_and_waits_only_for_the_rest() {
     # Until its buffers have all been used, a database has less to write at shutdown the earlier it is stopped.
     load_database "$name-0" 12000
     since=$(now)
-    drain_with_data "$to"
+    drain_with_data "$to" --timeout=$((240 + scale / 3))s
     same "the owner when the drain returns" "$from" "$(volume "data-$name-0" .node)"
     await_database "$name-0"
     unstage=$(calls "$to" NodeUnstageVolume "$since" | span) stage=$(calls "$from" NodeStageVolume "$since" | span)

@@ -56,7 +56,7 @@ impl OfferedView<'_> {
     ) -> Result<(), NodeError> {
         let changed = changes::list(self.node, self.job, Some(base), self.offer.id, range.start)?.ranges;
         let is_trimmed = self.node.comparable(base)?.1.state().is_trimmed();
-        let hot = is_trimmed.then(|| self.node.jobs.hot_steps(base)).unwrap_or_default();
+        let hot = if is_trimmed { self.node.jobs.hot_steps(base) } else { Arc::default() };
         let mut reader =
             Reader { view: self, image, changed, batch: Vec::new(), buffer: Buffer::contiguous()?, data: 0..0 };
         let mut position = range.start;
