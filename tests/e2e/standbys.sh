@@ -15,8 +15,11 @@ the_nodes_get_pools_on_xfs() {
   local node
   make_postgres_image
   for node in $first $second; do
-    truncate -s 256G "$STATE/$node.disk"
-    mkfs.xfs -q "$STATE/$node.disk"
+    truncate -s 256G "$STATE/formatted"
+    mkfs.xfs -q "$STATE/formatted"
+    # mkfs has reserved blocks in its file, and btrfs would never compress that one.
+    cp --sparse=always --reflink=never "$STATE/formatted" "$STATE/$node.disk"
+    rm "$STATE/formatted"
     on "$node" mount --mkdir "$(losetup --find --show --direct-io="${DIRECT_IO:-on}" "$STATE/$node.disk")" /var/lib/berth-e2e-xfs
   done
   chart_flags+=(--set-json 'pools=[{"name": "xfs", "path": "/var/lib/berth-e2e-xfs"}]'
