@@ -61,15 +61,16 @@ impl Pace {
         if self.node.as_ref() != plan.node() {
             *self = Self { since: self.since, ..Self::new(plan.node().cloned()) };
         }
-        if plan.is_move() != self.moving_since.is_some() {
-            (self.moving_since, self.last_round, self.is_caught_up) = (plan.is_move().then(Instant::now), None, false);
-        }
         let whole = standby.filter(|it| it.is_whole()).and_then(|it| Some((it.version?, it.round_time()?)));
         let before = *self.point.get_or_insert(whole.map(|(version, _)| version));
         if let Some((version, took)) = whole.filter(|(version, _)| before != Some(*version)) {
             let has_stopped_shrinking = self.last_round.replace(took).is_some_and(|last| took >= last * 3 / 4);
-            self.is_caught_up |= plan.is_move() && (took <= SHORT_ROUND || has_stopped_shrinking);
+            self.is_caught_up |= self.precedes_move() && (took <= SHORT_ROUND || has_stopped_shrinking);
             (self.point, self.ended, self.failure) = (Some(Some(version)), Some(Instant::now()), None);
+        }
+        // Last, since a round that ended before the move was noticed is not one of the move's.
+        if plan.is_move() != self.moving_since.is_some() {
+            (self.moving_since, self.last_round, self.is_caught_up) = (plan.is_move().then(Instant::now), None, false);
         }
     }
 
