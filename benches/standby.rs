@@ -1,4 +1,4 @@
-//! pgbench on a volume that has a round every 30 s, beside one in the same pool that has none.
+//! A move's last round beside one pass, and pgbench on a volume that has a round every 30 s, beside one in the same pool that has none.
 
 #[path = "../tests/support/mod.rs"]
 mod support;
@@ -18,6 +18,47 @@ const RUNS: usize = 7;
 const AGEING_ROUNDS: usize = 200;
 
 fn main() {
+    if is_chosen("move") {
+        last_round();
+    }
+    if is_chosen("first") || is_chosen("ageing") {
+        database();
+    }
+}
+
+/// What a database writes as it shuts down, in a volume that has been copied before.
+fn last_round() {
+    const SIZE: i64 = 4 * GI;
+    let [a, b] = Agent::pair(|sandbox, _| {
+        bypass_cache(&sandbox.disk("pool", "xfs", 6 * SIZE));
+        "default=dir:pool".into()
+    });
+    let [one_pass, last] = medians(3, |number| {
+        [false, true].map(|is_prepared| {
+            let spec = Spec::new(&format!("moved-{number}-{is_prepared}"), "block", SIZE);
+            let id = a.create_unpinned(&spec).unwrap();
+            let at = a.use_volume(&spec, &id);
+            let write = |how: &[&str]| {
+                let file = format!("--filename={}", text(&at.target));
+                run("fio", &[&["--name=write", &file, "--direct=1", "--end_fsync=1"], how].concat());
+            };
+            write(&["--rw=write", "--bs=1M"]);
+            if is_prepared {
+                a.round(&id, &b).unwrap();
+            }
+            write(&["--rw=randwrite", "--bs=8k", "--io_size=128M", "--ioengine=libaio", "--iodepth=16"]);
+            a.unmount(&at);
+            let took = timed(|| a.hand_over(&id, 1, &b).unwrap()).0;
+            b.delete(&id).unwrap();
+            a.inventory().unwrap()[2].iter().for_each(|old| a.purge(&old.id).unwrap());
+            took
+        })
+    });
+    println!("\nA move of 4 GiB, median of 3: {one_pass:.0} ms in one pass");
+    println!("  A last round of 128 MiB in scattered 8 KiB pages: {last:.0} ms, or {:.3} of that", last / one_pass);
+}
+
+fn database() {
     let [a, b] = Agent::pair(|sandbox, index| {
         match index {
             0 => bypass_cache(&sandbox.disk("pool", "xfs", 24 * GI)),

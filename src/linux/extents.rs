@@ -1,6 +1,6 @@
 //! Reserves, shares and compares a file's blocks.
 
-use std::{fs::File, ops::Range};
+use std::{fs::File, ops::Range, sync::mpsc, thread};
 
 use nix::{
     errno::Errno,
@@ -18,6 +18,7 @@ use super::{
 use crate::volume::Bytes;
 
 const ANY_END: u64 = i64::MAX.unsigned_abs();
+const BATCHES_AHEAD: usize = 16;
 
 /// Allocates every block below `size`, and leaves the file's length and content as they are.
 ///
@@ -74,6 +75,43 @@ pub fn reflink_range(from: &File, to: &File, range: Range<u64>) -> nix::Result<(
     sys::clone_range(from, to, range)
 }
 
+/// The same from `start`, if both have the same bytes there. The kernel holds back writes from its comparison on.
+pub fn deduplicate(from: &File, start: u64, to: &File, range: Range<u64>) -> nix::Result<bool> {
+    Ok(sys::dedupe_range(from, start, to, range)? > 0)
+}
+
+/// The offsets of the steps that are wholly written and lie in at least `fewest` places, each with that number.
+pub fn fragmented_steps(file: &File, step: u64, fewest: usize) -> nix::Result<Vec<(u64, usize)>> {
+    // The places are those of the step that the last extent ended in. `None` if that has a gap.
+    let (mut found, mut places, mut ends) = (Vec::new(), None, (0, 0));
+    for extent in extents(file, 0..ANY_END, false).filter(is_data) {
+        let Extent { in_file, on_disk, .. } = extent?;
+        let (follows, is_adjacent) = (in_file.start == ends.0, on_disk.start == ends.1);
+        places = match in_file.start % step {
+            0 => Some(1),
+            _ => places.filter(|_| follows).map(|places| places + usize::from(!is_adjacent)),
+        };
+        let offset = in_file.start / step * step;
+        if in_file.end >= offset + step {
+            found.extend(places.replace(1).filter(|places| *places >= fewest).map(|places| (offset, places)));
+        }
+        ends = (in_file.end, on_disk.end);
+    }
+    Ok(found)
+}
+
+/// Whether it has neither a hole nor merely reserved blocks in `range`.
+pub fn is_written(file: &File, range: Range<u64>) -> nix::Result<bool> {
+    let reach = |position, extent: nix::Result<Extent>| {
+        extent.map(|it| if it.in_file.start <= position { it.in_file.end } else { position })
+    };
+    Ok(extents(file, range.clone(), false).filter(is_data).try_fold(range.start, reach)? >= range.end)
+}
+
+fn is_data(extent: &nix::Result<Extent>) -> bool {
+    !extent.as_ref().is_ok_and(|extent| extent.is_unwritten)
+}
+
 /// How far into `range` one batch of extents reaches.
 pub fn end_of_batch(file: &File, range: Range<u64>) -> nix::Result<u64> {
     let batch = sys::next_extents(file, range.start, range.end - range.start, false)?;
@@ -84,45 +122,56 @@ pub fn end_of_batch(file: &File, range: Range<u64>) -> nix::Result<u64> {
 /// Where on the disk the blocks lie that the file shares.
 pub fn shared(file: &File) -> nix::Result<Vec<Range<u64>>> {
     let mut shared = Vec::new();
-    for extent in extents(file, ANY_END, false) {
+    for extent in extents(file, 0..ANY_END, false) {
         shared.extend(Some(extent?).filter(|extent| extent.is_shared).map(|extent| extent.on_disk));
     }
     Ok(shared)
 }
 
 /// Where two files that nothing writes to may differ, and whether they share any block.
-pub fn differences(files: [&File; 2]) -> nix::Result<(BlockMap, bool)> {
+pub fn differences([one, other]: [&File; 2]) -> nix::Result<(BlockMap, bool)> {
     let (mut changed, mut is_any_shared) = (BlockMap::with_grain(SECTOR as u64), false);
     // A balance can give one file's address to the other between two looks, but hardly twice.
-    for _ in 0..if is_on_btrfs(files[0])? { 2 } else { 1 } {
-        let is_written = |extent: &nix::Result<Extent>| !extent.as_ref().is_ok_and(|extent| extent.is_unwritten);
-        let mut maps = files.map(|file| extents(file, ANY_END, true).filter(is_written));
-        let (mut current, mut position) = ([maps[0].next().transpose()?, maps[1].next().transpose()?], 0);
-        let boundary = |extent: &Extent, position| {
-            [extent.in_file.start, extent.in_file.end].into_iter().find(|at| *at > position)
-        };
-        while let Some(end) = current.iter().flatten().filter_map(|extent| boundary(extent, position)).min() {
-            let shift =
-                |extent: &Extent| (!extent.is_opaque).then(|| extent.on_disk.start.wrapping_sub(extent.in_file.start));
-            match current.each_ref().map(|extent| extent.as_ref().filter(|extent| extent.in_file.start <= position)) {
-                [None, None] => {}
-                [Some(one), Some(other)] if shift(one).is_some() && shift(one) == shift(other) => is_any_shared = true,
-                _ => changed.add(position..end),
-            }
-            position = end;
-            for (extent, map) in current.iter_mut().zip(&mut maps) {
-                while extent.as_ref().is_some_and(|extent| extent.in_file.end <= position) {
-                    *extent = map.next().transpose()?;
-                }
-            }
-        }
+    for _ in 0..if is_on_btrfs(one)? { 2 } else { 1 } {
+        // Side by side, since a move's pod waits for it, and the kernel looks up the sharers of each extent.
+        is_any_shared |= thread::scope(|scope| {
+            let (sender, mapped) = mpsc::sync_channel(BATCHES_AHEAD);
+            let map = move || batches(other, 0..ANY_END, true).try_for_each(|batch| sender.send(batch).ok());
+            thread::Builder::new().spawn_scoped(scope, map).map_err(|_| Errno::EAGAIN)?;
+            let (one, other) = (extents(one, 0..ANY_END, true), mapped.into_iter().flatten());
+            compare([&mut one.filter(is_data), &mut other.filter(is_data)], &mut changed)
+        })?;
     }
     Ok((changed, is_any_shared))
 }
 
+/// Returns whether they share any block.
+fn compare(mut maps: [&mut dyn Iterator<Item = nix::Result<Extent>>; 2], changed: &mut BlockMap) -> nix::Result<bool> {
+    let (mut current, mut position) = ([maps[0].next().transpose()?, maps[1].next().transpose()?], 0);
+    let mut is_any_shared = false;
+    let boundary =
+        |extent: &Extent, position| [extent.in_file.start, extent.in_file.end].into_iter().find(|at| *at > position);
+    while let Some(end) = current.iter().flatten().filter_map(|extent| boundary(extent, position)).min() {
+        let shift =
+            |extent: &Extent| (!extent.is_opaque).then(|| extent.on_disk.start.wrapping_sub(extent.in_file.start));
+        match current.each_ref().map(|extent| extent.as_ref().filter(|extent| extent.in_file.start <= position)) {
+            [None, None] => {}
+            [Some(one), Some(other)] if shift(one).is_some() && shift(one) == shift(other) => is_any_shared = true,
+            _ => changed.add(position..end),
+        }
+        position = end;
+        for (extent, map) in current.iter_mut().zip(&mut maps) {
+            while extent.as_ref().is_some_and(|extent| extent.in_file.end <= position) {
+                *extent = map.next().transpose()?;
+            }
+        }
+    }
+    Ok(is_any_shared)
+}
+
 fn holes(file: &File, end: u64) -> nix::Result<Vec<Range<u64>>> {
     let (mut holes, mut position) = (Vec::new(), 0);
-    for extent in extents(file, end, false) {
+    for extent in extents(file, 0..end, false) {
         let extent = extent?.in_file;
         holes.push(position..extent.start.min(end));
         position = position.max(extent.end);
@@ -132,19 +181,22 @@ fn holes(file: &File, end: u64) -> nix::Result<Vec<Range<u64>>> {
     Ok(holes)
 }
 
-/// Stop at the first error.
-fn extents(file: &File, end: u64, flush: bool) -> impl Iterator<Item = nix::Result<Extent>> {
-    let (mut position, mut batch) = (0, Vec::new().into_iter());
+fn extents(file: &File, range: Range<u64>, flush: bool) -> impl Iterator<Item = nix::Result<Extent>> {
+    batches(file, range, flush).flatten()
+}
+
+/// An error is the last item.
+fn batches(file: &File, mut range: Range<u64>, flush: bool) -> impl Iterator<Item = Vec<nix::Result<Extent>>> {
     std::iter::from_fn(move || {
-        if batch.len() == 0 && position < end {
-            batch = match sys::next_extents(file, position, end - position, flush) {
-                // With no extent map (tmpfs), all of it counts as a hole.
-                Err(Errno::EOPNOTSUPP) => return None,
-                Err(error) => return Some(Err(error)),
-                Ok(extents) => extents.into_iter(),
-            };
-            position = batch.as_slice().last().map(|last| last.in_file.end).filter(|next| *next > position)?;
+        let Range { start, end } = Some(std::mem::take(&mut range)).filter(|range| !range.is_empty())?;
+        match sys::next_extents(file, start, end - start, flush) {
+            // With no extent map (tmpfs), all of it counts as a hole.
+            Err(Errno::EOPNOTSUPP) => None,
+            Err(error) => Some(vec![Err(error)]),
+            Ok(extents) => {
+                range = extents.last().map(|last| last.in_file.end).filter(|next| *next > start)?..end;
+                Some(extents.into_iter().map(Ok).collect())
+            }
         }
-        batch.next().map(Ok)
     })
 }

@@ -9,7 +9,6 @@ use std::{
     },
     path::{Path, PathBuf},
     sync::Arc,
-    thread,
 };
 
 use memmap2::{Advice, MmapMut};
@@ -20,9 +19,7 @@ use nix::{
     unistd::{Whence, linkat, lseek},
 };
 
-use parking_lot::Mutex;
-
-use super::{BlockMap, Doing, SysError};
+use super::{BlockMap, Doing, SysError, aio};
 use crate::volume::Bytes;
 
 /// Direct I/O wants offsets, lengths and addresses in whole sectors.
@@ -32,8 +29,6 @@ pub const LARGEST_IO: usize = 1 << 20;
 pub const GRAIN: usize = 64 << 10;
 
 const HUGE_PAGE: usize = 2 << 20;
-/// Enough to keep a disk busy with small reads.
-const READERS: usize = 8;
 
 /// Memory for one direct read or write.
 pub struct Buffer(Box<dyn DerefMut<Target = [u8]> + Send + Sync>);
@@ -67,6 +62,12 @@ pub fn is_zeros(bytes: &[u8]) -> bool {
 /// `range` in parts that one read can take.
 pub fn steps(range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
     range.clone().step_by(LARGEST_IO).map(move |start| start..range.end.min(start + LARGEST_IO as u64))
+}
+
+/// Each range's offset and its part of `bytes`, which has them one after the other. `None` unless they add up.
+pub fn scatter<'a>(ranges: &[Range<u64>], mut bytes: &'a [u8]) -> Option<Vec<(u64, &'a [u8])>> {
+    let part = |it: &Range<u64>| Some((it.start, bytes.split_off(..it.end.checked_sub(it.start)?.try_into().ok()?)?));
+    ranges.iter().map(part).collect::<Option<_>>().filter(|_| bytes.is_empty())
 }
 
 /// The parts of `bytes` that are not zeros, each with its offset.
@@ -138,18 +139,15 @@ impl Image {
         let (mut unassigned, mut parts) = (&mut *bytes, Vec::new());
         for range in ranges {
             let part = usize::try_from(range.end - range.start).ok().and_then(|end| unassigned.split_off_mut(..end));
-            parts.push((part.ok_or(Errno::EMSGSIZE).at("read", &self.path)?, range.start));
+            parts.push((range.start, part.ok_or(Errno::EMSGSIZE).at("read", &self.path)?));
         }
-        let parts = Mutex::new(parts.into_iter());
-        let read =
-            || std::iter::from_fn(|| parts.lock().next()).try_for_each(|(part, at)| self.file.read_exact_at(part, at));
-        let outcome = thread::scope(|scope| {
-            let helpers = (1..READERS.min(ranges.len() / 2)).map(|_| thread::Builder::new().spawn_scoped(scope, read));
-            let helpers: Vec<_> = helpers.collect::<Result<_, _>>()?;
-            let own = read();
-            helpers.into_iter().try_for_each(|it| it.join().unwrap_or(Err(Errno::EINTR.into()))).and(own)
-        });
-        outcome.at("read", &self.path).map(|()| &*bytes)
+        aio::read_all(&self.file, &mut parts).at("read", &self.path).map(|()| &*bytes)
+    }
+
+    /// The reverse, out of a `Buffer`.
+    pub fn write_scattered(&self, ranges: &[Range<u64>], bytes: &[u8]) -> Result<(), SysError> {
+        let parts = scatter(ranges, bytes).ok_or(Errno::EMSGSIZE).at("write", &self.path)?;
+        aio::write_all(&self.file, &parts).at("write", &self.path)
     }
 
     pub fn write(&self, offset: u64, bytes: &[u8], buffer: &mut Buffer) -> Result<(), SysError> {
@@ -202,10 +200,19 @@ impl Image {
         lseek(&self.file, 0, Whence::SeekEnd).map(i64::unsigned_abs).at("measure", &self.path)
     }
 
+    /// It holds whatever has become of the file's name.
+    fn open_path(&self) -> String {
+        format!("/proc/self/fd/{}", self.file.as_raw_fd())
+    }
+
+    /// For reading.
+    pub fn through_cache(&self) -> Result<File, SysError> {
+        File::open(self.open_path()).at("open", &self.path)
+    }
+
     /// Gives a file from `nameless` a name.
     pub fn link(&self, path: &Path) -> Result<(), SysError> {
-        let open = format!("/proc/self/fd/{}", self.file.as_raw_fd());
-        linkat(AT_FDCWD, open.as_str(), AT_FDCWD, path, AtFlags::AT_SYMLINK_FOLLOW).at("create", path)
+        linkat(AT_FDCWD, self.open_path().as_str(), AT_FDCWD, path, AtFlags::AT_SYMLINK_FOLLOW).at("create", path)
     }
 
     /// So that other programs, which read through the page cache, see what is on the device.

@@ -1,5 +1,6 @@
-//! Loop devices, mounts, filesystems, cgroups and running programs. All `unsafe` is in `sys` and `allocator`.
+//! Loop devices, mounts, filesystems, cgroups and running programs. All `unsafe` is in `sys`, `aio` and `allocator`.
 
+mod aio;
 mod allocator;
 mod block_map;
 mod cgroup;

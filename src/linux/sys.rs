@@ -184,6 +184,30 @@ pub fn clone_range(from: &File, to: &File, range: Range<u64>) -> Result<()> {
     unsafe { ioctl(to, request_code_write!(0x94, 13, 32), &mut request) }
 }
 
+/// Has `to` share the blocks of `from` in place of its own, unless the bytes differ. Returns how many it does.
+pub fn dedupe_range(from: &File, start: u64, to: &File, range: Range<u64>) -> Result<u64> {
+    /// `struct file_dedupe_range`, with one `struct file_dedupe_range_info`.
+    #[repr(C)]
+    #[derive(Default)]
+    struct Request {
+        start: u64,
+        length: u64,
+        targets: u16,
+        reserved: [u16; 3],
+        target: i64,
+        target_start: u64,
+        shared: u64,
+        /// 0 if they were the same, 1 if not, or else a negative errno.
+        status: i32,
+        padding: u32,
+    }
+    let (length, target, target_start) = (range.end - range.start, to.as_raw_fd().into(), range.start);
+    let mut request = Request { start, length, targets: 1, target, target_start, ..Request::default() };
+    // SAFETY: FIDEDUPERANGE reads and fills its 24-byte header and `targets` entries of 32 bytes.
+    unsafe { ioctl(from, request_code_readwrite!(0x94, 54, 24), &mut request) }?;
+    if request.status < 0 { Err(Errno::from_raw(-request.status)) } else { Ok(request.shared) }
+}
+
 const RECORDS_PER_CALL: u32 = 512;
 
 /// `struct fsmap`.

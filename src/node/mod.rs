@@ -29,6 +29,7 @@ pub use observe::{
 };
 pub use pools::NameLock;
 use pools::{OpenPool, Pools};
+use prometheus_client::metrics::counter::Counter;
 use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 
@@ -79,6 +80,8 @@ pub struct Node {
     overdue: observe::Overdue,
     throttle: Arc<Throttle>,
     pub freezer: Freezer,
+    /// In bytes.
+    pub defragmented: Counter,
     jobs: Jobs,
     pub backups: Backups,
     /// Held to cut or erase the snapshots of a volume's rounds.
@@ -113,6 +116,7 @@ impl Node {
             overdue: Default::default(),
             throttle: Throttle::start(config.workload_cgroups)?,
             freezer,
+            defragmented: Counter::default(),
             jobs: Jobs::default(),
             backups: Backups::new(config.stores),
             rounds: Locks::default(),

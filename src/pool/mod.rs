@@ -262,6 +262,16 @@ pub trait Views {
     fn trim(&self, _snapshot: VolumeId, _: &RangeSet<u64>) -> Result<(), SysError> {
         Ok(())
     }
+    /// Rewrites up to `most` MiB of the volume that rounds have fragmented, and returns how many. `base` is its last round's.
+    fn defragment(
+        &self,
+        _base: &Volume,
+        _most: usize,
+        _: &Ledger,
+        _goes_on: &dyn Fn() -> bool,
+    ) -> Result<usize, SysError> {
+        Ok(0)
+    }
     /// How much a copy of it would hold. `in_use` is what its mounted filesystem does not have free.
     fn data_size(&self, volume: &Volume, in_use: Option<Bytes>) -> Result<Bytes, SysError>;
 

@@ -63,7 +63,7 @@ fn a_ticket_is_good_only_for_its_node_and_at_its_source() {
     };
     let secret = offer().secret;
     let read = |identity| {
-        let request = own::ReadRequest { secret: secret.clone(), start: 0, end: 1 << 20, base: None };
+        let request = own::ReadRequest { secret: secret.clone(), start: 0, end: 1 << 20, ..Default::default() };
         call(TransferClient::new(dial(&cluster, Some(identity))).read(request)).map(drop)
     };
     refused(read("tls/nodes/stolen"), PermissionDenied, &["that of stolen, not of b"]);

@@ -232,7 +232,7 @@ fn a_node_reads_only_with_a_ticket_and_only_once() {
         call(AgentClient::new(dial(&cluster, Some(identity))).offer(request))
     };
     let read = |identity, secret: &[u8]| {
-        let request = own::ReadRequest { secret: secret.into(), start: 0, end: 1 << 20, base: None };
+        let request = own::ReadRequest { secret: secret.into(), start: 0, end: 1 << 20, ..Default::default() };
         call(TransferClient::new(dial(&cluster, Some(identity))).read(request)).map(drop)
     };
     refused(offer("tls/node"), PermissionDenied, &["controller"]);
@@ -286,7 +286,13 @@ fn a_reader_that_has_a_base_gets_only_the_difference() {
     for (asked, granted, mut copy, sent) in
         [(version, Some(version), old, MI), (version ^ 1, None, vec![0; 8 << 20], 6 * MI)]
     {
-        let request = own::ReadRequest { secret: offer(&target).secret, start: 0, end: 8 << 20, base: Some(asked) };
+        let request = own::ReadRequest {
+            secret: offer(&target).secret,
+            start: 0,
+            end: 8 << 20,
+            base: Some(asked),
+            takes_ranges: false,
+        };
         let chunks =
             all_of(call(TransferClient::new(dial(&cluster, Some("tls/node"))).read(request)).unwrap()).unwrap();
         for chunk in &chunks {

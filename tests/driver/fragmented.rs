@@ -123,9 +123,7 @@ fn one_that_outlasts_it_unexpectedly_lets_the_writer_go_on_and_is_given_up() {
 
 /// A nameless file of the driver's has blocks.
 fn is_sharing(berth: &Server) -> bool {
-    let mut open = fs::read_dir(format!("/proc/{}/fd", berth.pid())).unwrap().flatten().map(|entry| entry.path());
-    let is_nameless = |path: &std::path::Path| fs::read_link(path).is_ok_and(|to| text(&to).contains("/scratch/#"));
-    open.any(|path| is_nameless(&path) && fs::metadata(path).is_ok_and(|meta| meta.len() > 0))
+    berth.scratch_files().any(|path| fs::metadata(path).is_ok_and(|meta| meta.len() > 0))
 }
 
 #[test]

@@ -160,6 +160,18 @@ impl Agent {
         call(self.custodian().follow(order)).map(drop)
     }
 
+    /// The one that waits for the unstage.
+    pub fn last_round(&self, id: &str, to: &Self) -> Result<(), Status> {
+        let request = own::RoundRequest {
+            volume: id.into(),
+            generation: self.generation(id)?,
+            is_last: true,
+            ..Default::default()
+        };
+        let handover = Some(self.addressed(call(self.custodian().cut_round(request))?));
+        to.follow(own::FollowRequest { handover, base: to.standby(id)?.and_then(|it| it.custody?.version) })
+    }
+
     pub fn round(&self, id: &str, to: &Self) -> Result<(), Status> {
         let start = std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos();
         // An earlier one that was cut off comes first.

@@ -187,6 +187,12 @@ impl Server {
         }
     }
 
+    /// The nameless files that it has open.
+    pub fn scratch_files(&self) -> impl Iterator<Item = PathBuf> {
+        let open = fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().flatten().map(|entry| entry.path());
+        open.filter(|path| fs::read_link(path).is_ok_and(|to| text(&to).contains("/scratch/#")))
+    }
+
     pub fn hurry(&self) {
         fs::remove_file(self.path("SLOW")).unwrap();
     }

@@ -155,6 +155,8 @@ pub fn run(args: &ServeArgs, network: Option<&NetworkArgs>) -> Outcome {
     registry.register_collector(Box::new(NodeMetrics(local.node.clone())));
     let help = "How long each snapshot or clone of a volume in use held back its writes";
     registry.register_with_unit("snapshot_pause", help, Unit::Seconds, local.node.freezer.pauses.clone());
+    let help = "Data that was rewritten, since a standby's rounds had fragmented it";
+    registry.register_with_unit("defragmented", help, Unit::Bytes, local.node.defragmented.clone());
     let outcome = server::until_signal(&local.calls, async |stop| {
         let _ends_copies = local.node.stopping.clone().drop_guard();
         local.node.clone().start_housekeeping().await;

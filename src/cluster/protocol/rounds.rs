@@ -12,12 +12,30 @@ impl Link {
         reader: &Self,
     ) -> Result<Handover, RouteError> {
         let request = berth::RoundRequest {
-            volume: id.into(),
-            generation: owner.generation.0,
             version: standby.and_then(|it| it.version).map(|version| version.0),
             point_unix_nanos: standby.and_then(|it| it.point_unix_nanos),
+            ..Default::default()
+        };
+        self.ask_for_round(request, id, owner, reader).await
+    }
+
+    /// It is `Busy` if the volume is not unstaged within some seconds.
+    pub async fn offer_last_round(&self, id: VolumeId, owner: &Owner, reader: &Self) -> Result<Handover, RouteError> {
+        self.ask_for_round(berth::RoundRequest { is_last: true, ..Default::default() }, id, owner, reader).await
+    }
+
+    async fn ask_for_round(
+        &self,
+        request: berth::RoundRequest,
+        id: VolumeId,
+        owner: &Owner,
+        reader: &Self,
+    ) -> Result<Handover, RouteError> {
+        let request = berth::RoundRequest {
+            volume: id.into(),
+            generation: owner.generation.0,
             reader: reader.party(self),
-            precedes_move: false,
+            ..request
         };
         self.ask(self.handovers().cut_round(request)).await.map(|handover| self.addressed(handover, reader))
     }

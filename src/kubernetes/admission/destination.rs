@@ -33,6 +33,8 @@ pub struct Plan {
     pub is_drained: bool,
     /// A pod on the owner's node has it.
     pub is_in_use: bool,
+    /// All such pods are terminating.
+    pub is_stopping: bool,
     /// Those that use it or wait for it.
     pub pods: Vec<Arc<Workload>>,
 }
@@ -85,7 +87,9 @@ impl Placer {
             search(unpinned().filter(has_standby).map(|pv| self.load_of(pv)).collect()).for_standby(&copy)
         });
         let is_in_use = pod.is_some_and(|pod| pod.node.as_ref() == Some(&home.name));
-        Plan { copy, every, move_to, standby_on, is_drained, is_in_use, pods }
+        let is_stopping =
+            is_in_use && pods.iter().all(|pod| pod.is_terminating || pod.node.as_ref() != Some(&home.name));
+        Plan { copy, every, move_to, standby_on, is_drained, is_in_use, is_stopping, pods }
     }
 
     /// Remembered for a moment, since each volume asks.

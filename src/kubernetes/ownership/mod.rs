@@ -36,7 +36,9 @@ use crate::{
 const MOST_REPAIRS: usize = 12;
 /// kubelet backs off after each refusal, so a stage waits for as long as it safely can.
 const STAGE_PATIENCE: Duration = Duration::from_secs(60);
-const RETRY_PAUSE: Duration = Duration::from_millis(300);
+/// Between tries. A pod may be waiting, so it starts short.
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_millis(300);
 const REMINDER_PAUSE: Duration = Duration::from_secs(300);
 
 #[derive(Debug, thiserror::Error)]
@@ -214,7 +216,7 @@ impl Ownership {
         mut goal: Goal,
         patience: Duration,
     ) -> Result<Settled, OwnershipError> {
-        let (start, mut repairs) = (Instant::now(), 0);
+        let (start, mut repairs, mut pauses) = (Instant::now(), 0, 0);
         let mut seen = self.observe(id).await?;
         while repairs < MOST_REPAIRS {
             match next_step(&goal, &seen) {
@@ -232,7 +234,8 @@ impl Ownership {
                 Step::Advance(orders) => {
                     match self.perform(id, &seen, orders).await {
                         Err(error) if error.is_passing() && start.elapsed() < patience => {
-                            tokio::time::sleep(RETRY_PAUSE).await
+                            pauses += 1;
+                            tokio::time::sleep(LONGEST_PAUSE.min(FIRST_PAUSE * pauses)).await
                         }
                         other => other?,
                     }

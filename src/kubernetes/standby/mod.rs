@@ -51,6 +51,7 @@ pub struct Memory {
     /// Why each drain that cannot go on waits.
     waits: Mutex<Vec<String>>,
     rounds: Chores,
+    last_rounds: Chores,
     notes: Chores,
     endings: Chores,
 }

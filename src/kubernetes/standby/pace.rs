@@ -38,6 +38,8 @@ pub struct Pace {
     last_round: Option<Duration>,
     /// Its rounds are short, or have stopped shrinking.
     pub is_caught_up: bool,
+    /// Its pods are terminating for the move.
+    pub is_stopping: bool,
     /// When a round last ended or failed, and how long this controller's last one took in all.
     ended: Option<Instant>,
     cost: Duration,
@@ -52,8 +54,19 @@ pub fn age(standby: &VolumeReport) -> Option<Duration> {
 
 impl Pace {
     pub fn new(node: Option<Location>) -> Self {
-        let (moving_since, point, last_round, is_caught_up, ended, cost, failure) = Default::default();
-        Self { node, since: Instant::now(), moving_since, point, last_round, is_caught_up, ended, cost, failure }
+        let (moving_since, point, last_round, is_caught_up, is_stopping, ended, cost, failure) = Default::default();
+        Self {
+            node,
+            since: Instant::now(),
+            moving_since,
+            point,
+            last_round,
+            is_caught_up,
+            is_stopping,
+            ended,
+            cost,
+            failure,
+        }
     }
 
     /// `standby` is the copy on the plan's node, which any controller may have brought forward.
@@ -71,6 +84,11 @@ impl Pace {
         // Last, since a round that ended before the move was noticed is not one of the move's.
         if plan.is_move() != self.moving_since.is_some() {
             (self.moving_since, self.last_round, self.is_caught_up) = (plan.is_move().then(Instant::now), None, false);
+        }
+        let was_stopping = std::mem::replace(&mut self.is_stopping, plan.is_move() && plan.is_stopping);
+        if self.is_stopping && !was_stopping && self.is_caught_up {
+            // A round that began now would most likely be in the way of the last one.
+            self.ended = Some(Instant::now());
         }
     }
 

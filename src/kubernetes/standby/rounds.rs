@@ -10,9 +10,9 @@ use super::{
     pace::{Failure, Pace},
 };
 use crate::{
-    cluster::VerdictKind,
+    cluster::{Link, VerdictKind},
     kubernetes::{OwnershipError, admission::Plan},
-    volume::{Location, VolumeId},
+    volume::{Location, Owner, VolumeId},
 };
 
 impl Standbys {
@@ -28,6 +28,10 @@ impl Standbys {
         let mut paces = self.memory.paces.lock();
         let pace = paces.entry(id).or_insert_with(|| Pace::new(plan.node().cloned()));
         pace.observe(plan, standby.as_ref());
+        if let Some(node) = node.filter(|_| pace.is_stopping && pace.is_caught_up) {
+            let (standbys, node) = (self.clone(), node.clone());
+            self.memory.last_rounds.start(id, RETRY_PAUSE, async move { standbys.last_round(id, &node).await });
+        }
         if let Some(node) = node.filter(|_| pace.is_due(plan, standby.as_ref(), self.longest_hold)) {
             let (standbys, node, known) = (self.clone(), node.clone(), standby.and_then(|it| it.point_unix_nanos));
             self.memory.rounds.start(id, Duration::ZERO, async move { standbys.make_round(id, node, known).await });
@@ -49,6 +53,31 @@ impl Standbys {
         })
     }
 
+    /// To the owner and to `node`, unless that is the owner by now.
+    ///
+    /// Asked afresh each time, so that nothing is sent from a node that has lost the volume.
+    async fn links(&self, id: VolumeId, node: &Location) -> Result<Option<(Owner, [Link; 2])>, OwnershipError> {
+        let settled = self.ownership.settle(id).await?;
+        let (owner, links) = (settled.owner.clone(), [settled.reached()?, self.cluster.directory().link(node)?]);
+        Ok((owner.node != *node).then_some((owner, links)))
+    }
+
+    /// Begins at the unstage, while Kubernetes is still making the next pod. Its stage joins this, or does without.
+    async fn last_round(&self, id: VolumeId, node: &Location) -> Result<(), OwnershipError> {
+        while self.memory.paces.lock().get(&id).is_some_and(|it| it.is_stopping && it.node.as_ref() == Some(node)) {
+            let Some((owner, [source, target])) = self.links(id, node).await? else { break };
+            let step = async {
+                let handover = source.offer_last_round(id, &owner, &target).await?;
+                target.follow(handover, self.standby_on(id, node).and_then(|it| it.version)).await
+            };
+            match step.await {
+                Err(error) if error.is(VerdictKind::Busy) => tokio::time::sleep(RETRY_PAUSE / 10).await,
+                other => return Ok(other.map(drop)?),
+            }
+        }
+        Ok(())
+    }
+
     /// `known` is the time of the point that made it due.
     async fn make_round(&self, id: VolumeId, node: Location, known: Option<u64>) -> Result<(), OwnershipError> {
         let start = Instant::now();
@@ -65,10 +94,7 @@ impl Standbys {
 
     async fn round(&self, id: VolumeId, node: &Location, known: Option<u64>) -> Result<(), OwnershipError> {
         while self.memory.paces.lock().get(&id).is_some_and(|pace| pace.node.as_ref() == Some(node)) {
-            // Asked afresh each time, so that nothing is sent from a node that has lost the volume.
-            let settled = self.ownership.settle(id).await?;
-            let (owner, source, target) =
-                (settled.owner.clone(), settled.reached()?, self.cluster.directory().link(node)?);
+            let Some((owner, [source, target])) = self.links(id, node).await? else { break };
             let born = self.cluster.directory().volume(id).map(|copy| copy.created_unix_nanos);
             let any = self.standby_on(id, node);
             let held = any.as_ref().filter(|it| Some(it.created_unix_nanos) == born);

@@ -12,6 +12,7 @@ use std::{
 use super::{
     passes,
     source::{Source, marks, written_under_freeze},
+    standby::served_by,
 };
 use crate::{
     linux::{self, filesystem, freeze},
@@ -124,7 +125,10 @@ fn make_passes<'a>(
     let before: Vec<_> = sources.iter().map(|source| (source.volume.record(), source.user.is_some())).collect();
     let passes = || {
         zip(zip(plans, cuts), &before).try_fold(Duration::ZERO, |sum, ((plan, cut), (_, has_writer))| {
-            let time = cut.make_passes(*has_writer, &|| !node.stopping.is_cancelled());
+            // The passes of a round would hold up the unstage, and the last round of a move.
+            let uses = || served_by(&plan.copy).map(|source| node.uses.of(source).len());
+            let at_first = uses();
+            let time = cut.make_passes(*has_writer, &|| !node.stopping.is_cancelled() && uses() >= at_first);
             Ok(sum + time.map_err(|error| NodeError::unmade(&plan.copy, error))?.ok_or(NodeError::Interrupted)?)
         })
     };

@@ -8,7 +8,7 @@ use super::{
     Job, Offer, Piece, Sink, View, changes,
     digests::{self, NextStep, STEP},
     offer::in_use,
-    standby::Survey,
+    standby::{HotSteps, Survey},
 };
 use crate::{
     linux::{
@@ -48,7 +48,7 @@ impl OfferedView<'_> {
 
     fn read_changes(
         &self,
-        base: VolumeId,
+        (base, hot): (VolumeId, &HotSteps),
         image: &Image,
         range: Range<u64>,
         survey: &mut Survey,
@@ -56,11 +56,10 @@ impl OfferedView<'_> {
     ) -> Result<(), NodeError> {
         let changed = changes::list(self.node, self.job, Some(base), self.offer.id, range.start)?.ranges;
         let is_trimmed = self.node.comparable(base)?.1.state().is_trimmed();
-        let hot = if is_trimmed { self.node.jobs.hot_steps(base) } else { Arc::default() };
         let mut reader =
             Reader { view: self, image, changed, batch: Vec::new(), buffer: Buffer::contiguous()?, data: 0..0 };
         let mut position = range.start;
-        for (offset, before) in hot.known_in(range.clone()) {
+        for (offset, before) in hot.known_in(range.clone()).filter(|_| is_trimmed) {
             reader.read(position..offset, &mut survey.counting(sink))?;
             position = offset + STEP;
             let bytes = image.read(offset..position, &mut reader.buffer)?;
@@ -87,12 +86,10 @@ impl Reader<'_> {
     fn read(&mut self, range: Range<u64>, sink: Sink) -> Result<(), NodeError> {
         let (Self { view, image, changed, batch, buffer, data }, mut length) = (self, 0);
         let mut give = |batch: &mut Vec<Range<u64>>, sink: Sink| {
-            let mut rest = image.read_scattered(batch, buffer)?;
+            let parts = image::scatter(batch, image.read_scattered(batch, buffer)?).ok_or(NodeError::Interrupted)?;
             view.expect_unchanged()?;
-            batch.drain(..).try_for_each(|range| {
-                let bytes = usize::try_from(range.end - range.start).ok().and_then(|end| rest.split_off(..end));
-                let bytes = bytes.ok_or(NodeError::Interrupted)?;
-                sink(if image::is_zeros(bytes) { Piece::Zeros(range) } else { Piece::Data(range.start, bytes) })
+            batch.drain(..).zip(parts).try_for_each(|(range, (offset, bytes))| {
+                sink(if image::is_zeros(bytes) { Piece::Zeros(range) } else { Piece::Data(offset, bytes) })
             })
         };
         let size = view.offer.shape.size.0;
@@ -133,7 +130,7 @@ impl View for OfferedView<'_> {
         let checked: Sink = &mut |piece| self.expect_unchanged().and_then(|_| sink(piece));
         let read = match &mut since {
             Since::Zeros => View::read(&mut image, range, &mut survey.counting(checked)),
-            Since::Snapshot(base) => self.read_changes(*base, &image, range, &mut survey, sink),
+            Since::Snapshot(base) => self.read_changes((*base, &earlier), &image, range, &mut survey, sink),
             Since::Digests(next) => digests::give_differences(&image, next, range, &mut survey.counting(checked)),
         };
         self.since = since;

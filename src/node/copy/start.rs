@@ -41,6 +41,8 @@ pub struct Differences {
     pub bases: Vec<Version>,
     /// The time that the offered data is as of.
     pub unix_nanos: u64,
+    /// No pod waits for it.
+    pub is_round: bool,
     pub open: Box<dyn FnOnce(Start) -> Box<dyn View> + Send>,
 }
 

@@ -1,6 +1,7 @@
 //! Keeps several writes in flight, for a job that writes each place once. One at a time would leave the disk idle.
 
 use std::{
+    ops::Range,
     sync::{Arc, mpsc},
     thread::{self, JoinHandle},
 };
@@ -13,26 +14,20 @@ use crate::linux::{
 };
 
 const THREADS: usize = 4;
-/// Small writes are handed over together, which spares two switches between threads for each.
-const MOST_WRITES: usize = 64;
 
-/// Writes that one thread makes. Their bytes lie in the buffer, one after the other.
+/// Writes that one thread makes at once. Their bytes lie in the buffer, one after the other.
 struct Batch {
-    /// Offsets and lengths.
-    writes: Vec<(u64, usize)>,
+    writes: Vec<Range<u64>>,
     length: usize,
     buffer: Buffer,
 }
 
 impl Batch {
     fn write(&mut self, image: &Image, spare: &mut Buffer, verifies: bool) -> Written {
-        let mut rest = &*self.buffer.first(std::mem::take(&mut self.length) as u64).at("write", &image.path)?;
-        for (offset, length) in self.writes.drain(..) {
-            if !write(image, offset, rest.split_off(..length).unwrap_or_default(), spare, verifies)? {
-                return Ok(false);
-            }
-        }
-        Ok(true)
+        let bytes = &*self.buffer.first(std::mem::take(&mut self.length) as u64).at("write", &image.path)?;
+        let ranges = std::mem::take(&mut self.writes);
+        image.write_scattered(&ranges, bytes)?;
+        Ok(!verifies || image.read_scattered(&ranges, spare)? == bytes)
     }
 }
 
@@ -81,14 +76,14 @@ impl Writers {
 
     /// What it returns may be of an earlier write.
     pub fn write(&mut self, offset: u64, bytes: &[u8]) -> Written {
-        if self.idle.last().is_some_and(|it| it.writes.len() == MOST_WRITES || it.length + bytes.len() > LARGEST_IO) {
+        if self.idle.last().is_some_and(|it| it.length + bytes.len() > LARGEST_IO) {
             self.hand_over();
         }
         let (true, Some(batch)) = (self.await_idle(1)?, self.idle.last_mut()) else { return Ok(false) };
         let filled = batch.buffer.first((batch.length + bytes.len()) as u64).doing(|| "queue a write".into());
         filled.inspect_err(|_| self.has_failed = true)?[batch.length..].copy_from_slice(bytes);
         batch.length += bytes.len();
-        batch.writes.push((offset, bytes.len()));
+        batch.writes.push(offset..offset + bytes.len() as u64);
         Ok(true)
     }
 

@@ -4,6 +4,7 @@
 //! one rename is both the create and the delete, and whatever a crash leaves in `scratch` is waste.
 
 mod claim;
+mod defragment;
 mod devices;
 mod origin;
 mod reflink;

@@ -68,6 +68,17 @@ impl Views for DirPool {
         trimmed.at("trim", &image.path)
     }
 
+    fn defragment(
+        &self,
+        base: &Volume,
+        most: usize,
+        ledger: &Ledger,
+        goes_on: &dyn Fn() -> bool,
+    ) -> Result<usize, SysError> {
+        let volume = base.source.filter(|_| self.sharing.includes(base.id) && !self.is_on_btrfs);
+        volume.map_or(Ok(0), |volume| self.join_extents([volume, base.id], most, ledger, goes_on))
+    }
+
     fn data_size(&self, volume: &Volume, _: Option<Bytes>) -> Result<Bytes, SysError> {
         self.open(volume.id, false)?.data_size()
     }

@@ -146,12 +146,17 @@ impl Custodian for AgentService {
     }
 
     async fn cut_round(&self, call: Request<berth::RoundRequest>) -> Reply<berth::Handover> {
-        let berth::RoundRequest { volume, generation, version, point_unix_nanos, reader, .. } = call.into_inner();
+        let berth::RoundRequest { volume, generation, version, point_unix_nanos, reader, is_last, .. } =
+            call.into_inner();
         let work = async {
             let held = Held { version: version.map(Version), point_unix_nanos };
-            let (offer, record, time) =
-                self.local.node.cut_round(request::id(&volume)?, Generation(generation), held).await?;
-            Ok(self.handover(Issued { offer, is_round: true, reader: reader.map(Into::into) }, &record, time)?)
+            let (node, id, generation) = (&self.local.node, request::id(&volume)?, Generation(generation));
+            let (offer, record, time) = match is_last {
+                true => node.offer_last_round(id, generation).await?,
+                false => node.cut_round(id, generation, held).await?,
+            };
+            // A pod waits for the last one, so it does not queue behind other rounds.
+            Ok(self.handover(Issued { offer, is_round: !is_last, reader: reader.map(Into::into) }, &record, time)?)
         };
         self.local.calls.change("Custodian.CutRound", &volume, work).await
     }

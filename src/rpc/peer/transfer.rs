@@ -22,12 +22,15 @@ use tokio::{
     time::timeout,
 };
 use tonic::{Code, Status, Streaming};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::digests;
 use crate::{
     cluster::{self, Address, Credentials, Party},
-    linux::{self, SysError},
+    linux::{
+        self, SysError,
+        image::{self, LARGEST_IO},
+    },
     node::{Bandwidth, Differences, Job, Node, NodeError, Offer, Piece, RemoteView, Since, Sink, Start, Target, View},
     proto::berth::{self, transfer_client::TransferClient},
     rpc::request::RequestError,
@@ -96,8 +99,9 @@ struct Chain(u64);
 
 impl Chain {
     fn next(&mut self, chunk: &berth::Chunk) -> u64 {
-        self.0 =
-            xxh3_64_with_seed(&chunk.data, self.0.wrapping_add(chunk.offset).wrapping_add(chunk.zeros.rotate_left(32)));
+        let ranges: Vec<_> = chunk.ranges.iter().flat_map(|bound| bound.to_le_bytes()).collect();
+        let places = [chunk.offset, chunk.zeros.rotate_left(32), if ranges.is_empty() { 0 } else { xxh3_64(&ranges) }];
+        self.0 = xxh3_64_with_seed(&chunk.data, places.into_iter().fold(self.0, u64::wrapping_add));
         self.0
     }
 }
@@ -173,9 +177,12 @@ impl Transfers {
                 base: base.map(Version::of),
                 end,
                 is_round,
+                gathers: request.takes_ranges,
+                gathered: Default::default(),
             };
             lane.run(|| {
                 job.copy(&mut offer.view(node, &job, since), &mut stream, request.start..end)?;
+                stream.checkpoint(end)?;
                 stream.send(berth::Chunk { offset: end, ..Default::default() })
             })
         })
@@ -192,6 +199,7 @@ impl Transfers {
         Differences {
             bases: offered.bases.into_iter().map(Version).collect(),
             unix_nanos: offered.unix_nanos,
+            is_round,
             open: Box::new(move |start| Box::new(Incoming { transfers, source, secret, start, is_round })),
         }
     }
@@ -218,6 +226,10 @@ struct Outgoing<'a> {
     base: Option<Version>,
     end: u64,
     is_round: bool,
+    /// Whether small writes share a chunk. One for each of a database's pages would cost more than the disk does.
+    gathers: bool,
+    /// The next chunk's `ranges` and `data`.
+    gathered: (Vec<u64>, Vec<u8>),
 }
 
 impl Outgoing<'_> {
@@ -234,21 +246,32 @@ impl Outgoing<'_> {
 
 impl Target for Outgoing<'_> {
     fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<(), NodeError> {
-        // Only the last chunk lies at the end.
-        if offset < self.end {
-            self.send(berth::Chunk { offset, data: bytes.to_vec().into(), ..Default::default() })
-        } else {
-            Ok(())
+        let is_gathered = self.gathers && (1..LARGEST_IO / 4).contains(&bytes.len());
+        if !is_gathered || self.gathered.1.len() + bytes.len() > LARGEST_IO {
+            self.checkpoint(offset)?;
         }
+        if is_gathered {
+            let (ranges, data) = &mut self.gathered;
+            ranges.extend([offset, offset + bytes.len() as u64]);
+            data.reserve_exact(LARGEST_IO - data.len());
+            data.extend(bytes);
+        } else if offset < self.end {
+            // Only the last chunk lies at the end.
+            self.send(berth::Chunk { offset, data: bytes.to_vec().into(), ..Default::default() })?;
+        }
+        Ok(())
     }
 
     fn zero(&mut self, range: Range<u64>) -> Result<(), NodeError> {
+        self.checkpoint(range.start)?;
         self.send(berth::Chunk { offset: range.start, zeros: range.end - range.start, ..Default::default() })
     }
 
-    /// The other node keeps the progress.
+    /// Sends what has been gathered. The other node keeps the progress.
     fn checkpoint(&mut self, _: u64) -> Result<(), NodeError> {
-        Ok(())
+        let (ranges, data) = std::mem::take(&mut self.gathered);
+        let Some(&offset) = ranges.first() else { return Ok(()) };
+        self.send(berth::Chunk { offset, data: data.into(), ranges, ..Default::default() })
     }
 }
 
@@ -281,8 +304,13 @@ impl Incoming {
         range: &Range<u64>,
         ours: Option<digests::Ours>,
     ) -> Result<Streaming<berth::Chunk>, cluster::Failure> {
-        let request =
-            berth::ReadRequest { secret: self.secret.clone(), start: range.start, end: range.end, base: self.base() };
+        let request = berth::ReadRequest {
+            secret: self.secret.clone(),
+            start: range.start,
+            end: range.end,
+            base: self.base(),
+            takes_ranges: true,
+        };
         let TicketSource { address, node } = &self.source;
         let connecting = cluster::connect_for_bulk(address, node.as_ref(), &self.transfers.credentials);
         let channel = timeout(CONNECT_TIMEOUT, connecting).await??;
@@ -315,11 +343,17 @@ impl Incoming {
             }
             lane.bytes.inc_by(chunk.data.len() as u64);
             position = chunk.offset.saturating_add(chunk.zeros.max(chunk.data.len() as u64));
-            sink(if chunk.zeros > 0 {
-                Piece::Zeros(chunk.offset..position)
+            if chunk.zeros > 0 {
+                sink(Piece::Zeros(chunk.offset..position))?;
+            } else if let Some(end) = chunk.ranges.last() {
+                let ranges: Vec<_> = chunk.ranges.as_chunks().0.iter().map(|[start, end]| *start..*end).collect();
+                let parts = image::scatter(&ranges, &chunk.data)
+                    .ok_or_else(|| broken("a chunk's ranges do not fit its data"))?;
+                parts.into_iter().try_for_each(|(offset, bytes)| sink(Piece::Data(offset, bytes)))?;
+                position = *end;
             } else {
-                Piece::Data(chunk.offset, &chunk.data)
-            })?;
+                sink(Piece::Data(chunk.offset, &chunk.data))?;
+            }
         }
     }
 }

@@ -100,6 +100,26 @@ fn a_pods_volumes_are_copied_to_one_node_before_it_is_evicted() {
 }
 
 #[test]
+fn the_last_round_does_not_wait_for_the_next_pod() {
+    let lab = with_webhook(Cluster::on_xfs(&["64Mi", "64Mi"]), &[]);
+    let volume = lab.provision("data", 16, "durability", "a");
+    let mounts = lab.run_pod(0, &[&volume]);
+    lab.cordon("a", true);
+    lab.await_hold("copied to b");
+    lab.await_release();
+    lab.api.try_call("DELETE".parse().unwrap(), &format!("{PODS}/db"), &Value::Null).unwrap();
+    write_data(&mounts[0].target, 1).unwrap();
+    lab.nodes[0].unmount(&mounts[0]);
+    let version = |copy: &own::Volume| copy.custody.as_ref()?.version;
+    let standby = lab.controller.path(&format!("pool1/volumes/{}/data.img", standby_id(&volume.1)));
+    eventually("the copy has all data, and the owner still offers it", || {
+        lab.nodes[0].inventory().unwrap()[0].iter().find_map(version).is_some() && has_data(&standby, 1)
+    });
+    lab.api.delete(PODS, "db");
+    assert_data(&lab.run_pod(1, &[&volume])[0].target, 1);
+}
+
+#[test]
 fn a_rolling_upgrade_needs_no_room_for_a_second_copy() {
     let lab = with_webhook(Cluster::on_xfs(&["30Mi", "30Mi"]), &[]);
     let volume = lab.provision("data", 16, "durability", "a");

@@ -2,7 +2,9 @@
 
 mod crashes;
 mod database;
+mod defragmenting;
 mod hot;
+mod last_round;
 mod old_copies;
 mod rounds;
 

@@ -109,7 +109,16 @@ impl NameLock {
         jobs.take_refusal(standby.id).map_or(Ok(()), Err)?;
         match standby.content()? {
             Content::Applying(..) => standby.resume_applying(),
-            Content::Whole(point) if point.version == round.remote.version => standby.fit(&wanted),
+            Content::Whole(point) if point.version == round.remote.version => {
+                standby.fit(&wanted)?;
+                let Differences { unix_nanos, is_round, .. } = round.differences;
+                if !is_round || unix_nanos <= point.unix_nanos {
+                    return Ok(());
+                }
+                // The volume is offered again as it lies, so its data has not changed until then.
+                let status = wanted.status.holding(Content::Whole(Point { unix_nanos, ..point }));
+                standby.change(|it| *it = Volume { size: it.size, status, ..wanted })
+            }
             content => standby.fit(&wanted).and_then(|()| standby.start_round(content, round, wanted)),
         }
     }
@@ -129,7 +138,7 @@ impl LockedVolume<'_> {
     }
 
     fn start_round(mut self, content: Content, round: Round, wanted: Volume) -> Result<(), NodeError> {
-        let Round { remote, differences: Differences { bases, unix_nanos, open }, .. } = round;
+        let Round { remote, differences: Differences { bases, unix_nanos, open, .. }, .. } = round;
         let (done, base) = content.start_for(remote.version);
         let view = match base {
             Base::Zeros => open(Start::Zeros),

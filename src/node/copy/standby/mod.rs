@@ -7,4 +7,4 @@ mod source;
 
 pub use follow::Round;
 pub use hot::{HotSteps, Survey};
-pub use source::Held;
+pub use source::{Held, served_by};

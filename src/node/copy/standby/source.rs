@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use crate::{
+    linux::unix_nanos,
     node::{NameLock, Node, NodeError, Offer, OpenPool, copy::snapshot::made_final},
     volume::{
         AccessType, Bytes, Generation, IdType, ParameterError, Provisioning, Selection, Settings, SnapshotParameters,
@@ -12,6 +13,10 @@ use crate::{
 
 /// A move's last round is asked for more often than this.
 const OFFER_REST: Duration = Duration::from_secs(10);
+/// The MiB that are rewritten after a round, for each second between two and in all.
+const DEFRAGMENTED_PER_SECOND: u64 = 4;
+const MOST_DEFRAGMENTED: u64 = 512;
+const UNSTAGE_WAIT: Duration = Duration::from_secs(5);
 /// In bytes a second. Any disk that a database runs on is read faster.
 const SLOWEST_READ: u128 = 100 << 20;
 
@@ -29,7 +34,7 @@ fn names(volume: VolumeId) -> [VolumeName; 2] {
 }
 
 /// The volume that `snapshot` serves a round of.
-fn served_by(snapshot: &Volume) -> Option<VolumeId> {
+pub fn served_by(snapshot: &Volume) -> Option<VolumeId> {
     snapshot.source.filter(|source| snapshot.temporary && names(*source).contains(&snapshot.name))
 }
 
@@ -96,6 +101,32 @@ impl Node {
         volume.map_or(0, |volume| volume.settings.standby_seconds)
     }
 
+    /// As `cut_round`, with the volume itself once it is unstaged. A move that follows then finds its data there.
+    pub async fn offer_last_round(
+        self: &Arc<Self>,
+        id: VolumeId,
+        generation: Generation,
+    ) -> Result<(Offer, Arc<Volume>, u64), NodeError> {
+        let (mut revisions, is_staged) = (self.revisions(), move |node: &Arc<Self>| Ok(!node.uses.of(id).is_empty()));
+        let unstage = async {
+            while self.inspect("its mounts", Some(id), is_staged).await? && revisions.changed().await.is_ok() {}
+            Ok::<_, NodeError>(())
+        };
+        tokio::time::timeout(UNSTAGE_WAIT, unstage).await.map_err(|_| NodeError::Busy)??;
+        self.offer_itself(id, generation).await
+    }
+
+    async fn offer_itself(
+        self: &Arc<Self>,
+        id: VolumeId,
+        generation: Generation,
+    ) -> Result<(Offer, Arc<Volume>, u64), NodeError> {
+        let release = move |lock: &NameLock| {
+            lock.ready(id)?.release(generation).map(|(offer, volume)| (offer, volume, unix_nanos()))
+        };
+        self.exclusively(id, release).await
+    }
+
     /// Offers a snapshot that is newer than `held`, with the volume's record and the snapshot's time.
     pub async fn cut_round(
         self: &Arc<Self>,
@@ -110,6 +141,10 @@ impl Node {
             Ok((pool.views().sharing_provisioning(&volume), volume))
         };
         let (sharing, volume) = self.inspect("a round", Some(id), look).await?;
+        // No snapshot could be compared with that.
+        if held.version.is_some_and(|version| *volume.state() == State::Offered(version)) {
+            return self.offer_itself(id, generation).await;
+        }
         let is_held = |it: &Volume| held.version == Some(Version::of(it.id));
         let (base, others): (Vec<_>, Vec<_>) =
             self.round_snapshots(id).into_iter().partition(|it| is_held(it) && held.point_unix_nanos.is_some());
@@ -183,7 +218,25 @@ impl Node {
         all.retain(|it| {
             point.is_none() || base.as_ref().is_some_and(|base| it.created_unix_nanos < base.created_unix_nanos)
         });
-        self.erase_round_snapshots(all).await
+        // Of the controllers that end a round, only the first finds any.
+        let is_news = !all.is_empty();
+        self.erase_round_snapshots(all).await?;
+        if let Some(base) = base.filter(|_| is_news && !precedes_move) {
+            match self.concurrently(move |node| node.defragment(id, &base)).await {
+                Ok(mebibytes) => _ = self.defragmented.inc_by((mebibytes as u64) << 20),
+                Err(error) => tracing::warn!(%error, "the volume was not defragmented, so its rounds are slower"),
+            }
+        }
+        Ok(())
+    }
+
+    /// It takes no lock. It ends as the pod does, which is before anything can move or delete the volume.
+    fn defragment(&self, id: VolumeId, base: &Volume) -> Result<usize, NodeError> {
+        let ((pool, volume), uses) = (self.ready(id)?, self.uses.of(id).len());
+        let most = volume.settings.standby_seconds.saturating_mul(DEFRAGMENTED_PER_SECOND).min(MOST_DEFRAGMENTED);
+        let goes_on = || !self.stopping.is_cancelled() && self.uses.of(id).len() >= uses.max(1);
+        pool.expect_no_fault()?;
+        Ok(pool.views().defragment(base, most.try_into().unwrap_or_default(), &pool.ledger, &goes_on)?)
     }
 
     async fn erase_round_snapshots(self: &Arc<Self>, snapshots: Vec<Arc<Volume>>) -> Result<(), NodeError> {

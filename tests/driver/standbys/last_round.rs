@@ -1,0 +1,67 @@
+//! A move's last round begins at the unstage, and no other round is in its way.
+
+use std::thread;
+
+use tonic::Code::*;
+
+use super::*;
+
+#[test]
+fn it_waits_for_the_unstage_and_leaves_the_move_nothing_to_send() {
+    for every in ["0", "10s"] {
+        let ([a, b], spec) = (on_xfs(""), Spec::new("data", "block", 16 * MI).with("standbyEvery", every));
+        let at = a.use_volume(&spec, &a.create_unpinned(&spec).unwrap());
+        write_noise(&at.target, 0, 8 * MI, 1);
+        a.round(&at.id, &b).unwrap();
+        if every == "0" {
+            refused(a.last_round(&at.id, &b), Aborted, &["try again"]);
+        }
+        let sent = a.sent_during(|| {
+            thread::scope(|scope| {
+                scope.spawn(|| eventually("it has run", || a.last_round(&at.id, &b).is_ok()));
+                write_noise(&at.target, MI, MI, 2);
+                a.unmount(&at);
+            })
+        });
+        let expected = a.bytes_of(&at.id);
+        assert_eq!([sent, a.sent_during(|| a.hand_over(&at.id, 1, &b).unwrap())], [1.0, 0.0]);
+        assert!(b.bytes_of(&at.id) == expected);
+    }
+}
+
+#[test]
+fn if_no_move_follows_the_standby_stays_current() {
+    let ([a, b], spec) = (on_xfs(""), with_standby("block", 16 * MI));
+    let id = a.create_unpinned(&spec).unwrap();
+    write(&a, &spec, &id, 0, 8 * MI, 1);
+    a.round(&id, &b).unwrap();
+    a.last_round(&id, &b).unwrap();
+    let read = a.counted("rchar");
+    a.round(&id, &b).unwrap();
+    assert!(a.counted("rchar") - read < 1 << 20, "it has compared a volume that has not changed");
+
+    a.modify(&id, &[("standbyEvery", "20s")]).unwrap();
+    a.round(&id, &b).unwrap();
+    assert_eq!(b.standby(&id).unwrap().unwrap().parameters["standbyEvery"], "20s");
+    let expected = write(&a, &spec, &id, 9 * MI, MI, 2);
+    assert_eq!(a.sent_during(|| a.round(&id, &b).unwrap()), 1.0);
+    assert!(b.bytes_of(&standby_id(&id)) == expected);
+}
+
+#[test]
+fn the_passes_of_an_earlier_round_end_with_the_pod() {
+    let ([mut a, b], spec) = (on_xfs(""), Spec::new("data", "block", 64 * MI).with("provisioning", "thin"));
+    let at = a.use_volume(&spec, &a.create_unpinned(&spec).unwrap());
+    let file = format!("--filename={}", text(&at.target));
+    run("fio", &["--name=gaps", "--rw=write:4k", "--bs=4k", "--direct=1", "--io_size=16M", &file]);
+    a.slow_down();
+    fs::write(a.path("STALL"), "").unwrap();
+    thread::scope(|scope| {
+        let cutting = scope.spawn(|| a.cut_round(&at.id, &b));
+        eventually("its passes have begun", || a.scratch_files().next().is_some());
+        a.unmount(&at);
+        fs::remove_file(a.path("STALL")).unwrap();
+        refused(cutting.join().unwrap(), Unavailable, &["interrupted"]);
+    });
+    assert_eq!(a.on_disk_count(), 1);
+}
