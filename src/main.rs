@@ -5,6 +5,7 @@
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 #![cfg_attr(not(target_os = "linux"), allow(dead_code, unused_imports))]
 
+mod causes;
 mod cli;
 #[cfg(target_os = "linux")]
 mod cluster;

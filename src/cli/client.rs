@@ -122,8 +122,7 @@ pub struct Client {
 
 async fn dial(endpoint: &Endpoint) -> Outcome<Channel> {
     transport::Endpoint::from_shared(endpoint.to_string())?.connect().await.map_err(|error| {
-        let cause =
-            std::iter::successors(Some(&error as &dyn Error), |error| (*error).source()).last().unwrap_or(&error);
+        let cause = crate::causes::deepest(&error);
         let hint = match cause.downcast_ref().map(io::Error::kind) {
             Some(io::ErrorKind::PermissionDenied) => "only the server's owner may use it, so try sudo",
             _ => "start `berth serve`, or give --endpoint",

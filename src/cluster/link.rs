@@ -108,9 +108,8 @@ async fn dial(
     Ok((endpoint.connect_with_connector(once).await?, shown))
 }
 
-/// tonic's own messages say little, and the cause is at the end of the chain.
 pub fn root_cause(error: &(dyn Error + 'static)) -> String {
-    let cause = std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error);
+    let cause = crate::causes::deepest(error);
     cause
         .downcast_ref::<Status>()
         .map_or_else(|| cause.to_string(), |status| format!("{:?}: {}", status.code(), status.message()))

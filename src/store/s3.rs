@@ -1,6 +1,6 @@
 //! A prefix in an S3 bucket, and what its errors mean.
 
-use std::{error::Error, time::Duration};
+use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use object_store::{
@@ -112,8 +112,7 @@ fn element<'a>(text: &'a str, name: &str) -> Option<&'a str> {
 /// An answer's body can repeat the key's id and the session token, so only its code is passed on.
 fn fault(error: object_store::Error) -> Fault {
     let text = error.to_string();
-    let cause = std::iter::successors(Some(&error as &dyn Error), |error| (*error).source()).last();
-    let cause = cause.map(ToString::to_string).unwrap_or_default();
+    let cause = crate::causes::deepest(&error).to_string();
     let status = text.split_once("status code: ").and_then(|(_, rest)| rest.split(':').next());
     let Some(code) = element(&text, "Code").or(status) else {
         return if cause.contains("certificate") {

@@ -77,7 +77,7 @@ async fn ask<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T, ApiErr
     let (code, message) = match tokio::time::timeout(DEADLINE, call).await {
         Ok(Ok(answer)) => return Ok(answer),
         Ok(Err(kube::Error::Api(status))) => (status.code, format!("Kubernetes answers: {}", status.message)),
-        Ok(Err(error)) => (0, format!("cannot reach Kubernetes: {}", root_cause(&error))),
+        Ok(Err(error)) => (0, format!("cannot reach Kubernetes: {}", crate::causes::deepest(&error))),
         Err(_) => (0, "Kubernetes does not answer".into()),
     };
     Err(ApiError { code, message })
@@ -86,10 +86,6 @@ async fn ask<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T, ApiErr
 /// `None` where the answer is one of these codes.
 fn unless<T>(codes: &[u16], answer: Result<T, ApiError>) -> Result<Option<T>, ApiError> {
     answer.map(Some).or_else(|error| if codes.contains(&error.code) { Ok(None) } else { Err(error) })
-}
-
-fn root_cause(error: &dyn std::error::Error) -> String {
-    error.source().map_or_else(|| error.to_string(), root_cause)
 }
 
 /// By pages.
@@ -134,7 +130,7 @@ impl Kubernetes {
             Some(path) => Ok(Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?),
             None if options.context.is_some() => Ok(Config::from_kubeconfig(&options).await?),
             None => Config::infer().await.map_err(|error| {
-                format!("this needs Kubernetes, and there is no kubeconfig: {}", root_cause(&error)).into()
+                format!("this needs Kubernetes, and there is no kubeconfig: {}", crate::causes::deepest(&error)).into()
             }),
         };
         let mut config = config?;

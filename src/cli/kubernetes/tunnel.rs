@@ -6,7 +6,7 @@ use kube::{Api, ResourceExt, api::ListParams};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tonic::transport::{Channel, Endpoint};
 
-use super::{Kubernetes, ask, list, root_cause};
+use super::{Kubernetes, ask, list};
 use crate::cli::Outcome;
 
 const CONTROLLERS: &str = "app.kubernetes.io/name=berth,app.kubernetes.io/component=controller";
@@ -64,6 +64,6 @@ impl Kubernetes {
         let kubernetes = self.clone();
         let connector = tower::service_fn(move |_| kubernetes.clone().open_tunnel());
         let channel = Endpoint::from_static("http://localhost").connect_with_connector(connector).await;
-        Ok(channel.map_err(|error| root_cause(&error))?)
+        Ok(channel.map_err(|error| crate::causes::deepest(&error).to_string())?)
     }
 }
