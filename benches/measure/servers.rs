@@ -82,13 +82,12 @@ pub fn create_once(berth: &Client) -> f64 {
 
 /// In percent of one core.
 pub fn idle_load(berth: &Server) -> f64 {
-    let ticks = || {
-        let stat = fs::read_to_string(format!("/proc/{}/stat", berth.pid())).unwrap();
-        stat.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>()
-    };
-    let before = ticks();
+    // The ticks in /proc are too coarse, since an idle agent takes only a few in a minute.
+    let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(berth.pid().try_into().unwrap())).unwrap();
+    let used = || Duration::from(clock.now().unwrap());
+    let before = used();
     thread::sleep(IDLE);
-    (ticks() - before) / IDLE.as_secs_f64()
+    100.0 * (used() - before).div_duration_f64(IDLE)
 }
 
 /// Returns the time in ms.
