@@ -46,7 +46,10 @@ impl Standbys {
         };
         let hosts = pods.iter().filter_map(|pod| self.caches.hosts.get("", pod.node.as_ref()?));
         let is_awaited = standby.holder != copy.holder && hosts.into_iter().any(|host| host.location == standby.holder);
-        let is_last_round = copy.version.is_some() && copy.version == standby.version;
+        let has_offer = |it: &VolumeReport| copy.version.is_some() && copy.version == it.version;
+        let is_spare =
+            || self.copy_for(plan).is_some_and(|it| it.holder != standby.holder && it.is_whole() && has_offer(&it));
+        let is_last_round = has_offer(standby) && !is_spare();
         let is_replaced = || self.copy_for(plan).and_then(|it| it.point_unix_nanos) >= standby.point_unix_nanos;
         match plan.node() {
             _ if !is_sound || standby.name.is_none() => None,

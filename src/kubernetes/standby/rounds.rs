@@ -15,6 +15,9 @@ use crate::{
     volume::{Location, Owner, VolumeId},
 };
 
+/// A pod can stay terminating for long after its unstage.
+const PAUSE_AFTER_LAST_ROUND: Duration = Duration::from_secs(30);
+
 impl Standbys {
     /// Starts the round that is due, and returns why the volume is abnormal.
     pub(super) fn keep_pace(self: &Arc<Self>, plan: &Plan) -> Option<String> {
@@ -30,7 +33,11 @@ impl Standbys {
         pace.observe(plan, standby.as_ref());
         if let Some(node) = node.filter(|_| pace.is_stopping && pace.is_caught_up) {
             let (standbys, node) = (self.clone(), node.clone());
-            self.memory.last_rounds.start(id, RETRY_PAUSE, async move { standbys.last_round(id, &node).await });
+            self.memory.last_rounds.start(
+                id,
+                PAUSE_AFTER_LAST_ROUND,
+                async move { standbys.last_round(id, &node).await },
+            );
         }
         if let Some(node) = node.filter(|_| pace.is_due(plan, standby.as_ref(), self.longest_hold)) {
             let (standbys, node, known) = (self.clone(), node.clone(), standby.and_then(|it| it.point_unix_nanos));

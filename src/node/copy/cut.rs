@@ -125,10 +125,11 @@ fn make_passes<'a>(
     let before: Vec<_> = sources.iter().map(|source| (source.volume.record(), source.user.is_some())).collect();
     let passes = || {
         zip(zip(plans, cuts), &before).try_fold(Duration::ZERO, |sum, ((plan, cut), (_, has_writer))| {
-            // The passes of a round would hold up the unstage, and the last round of a move.
-            let uses = || served_by(&plan.copy).map(|source| node.uses.of(source).len());
-            let at_first = uses();
-            let time = cut.make_passes(*has_writer, &|| !node.stopping.is_cancelled() && uses() >= at_first);
+            // Once its pod has ended, the passes of a round would hold up the last one of a move.
+            let served = served_by(&plan.copy).map(|id| (id, node.uses.of(id).len()));
+            let is_in_the_way = |(id, uses)| node.jobs.awaits_last_round(id) && node.uses.of(id).len() < uses;
+            let time =
+                cut.make_passes(*has_writer, &|| !node.stopping.is_cancelled() && !served.is_some_and(is_in_the_way));
             Ok(sum + time.map_err(|error| NodeError::unmade(&plan.copy, error))?.ok_or(NodeError::Interrupted)?)
         })
     };

@@ -14,6 +14,8 @@ use crate::{
     volume::{Version, VolumeId},
 };
 
+/// A controller that waits for a last round asks more often.
+const LAST_ROUND_MEMORY: Duration = Duration::from_secs(15);
 const STOP_WAIT: Duration = Duration::from_secs(5);
 /// Long enough for a retry. Later, the name may be that of a new request.
 const UNREAD_LIFE: Duration = Duration::from_secs(330);
@@ -36,6 +38,8 @@ struct Activity {
     hot_steps: Arc<HotSteps>,
     /// A standby has asked for its data after it was trimmed.
     is_missed: bool,
+    /// When the last round of its move was last asked for.
+    last_round_asked: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -117,6 +121,14 @@ impl Jobs {
 
     pub(super) fn is_missed(&self, id: VolumeId) -> bool {
         self.holds(id, |activity| activity.is_missed)
+    }
+
+    pub(super) fn note_last_round(&self, id: VolumeId) {
+        self.all.lock().entry(id).or_default().last_round_asked = Some(Instant::now());
+    }
+
+    pub(super) fn awaits_last_round(&self, id: VolumeId) -> bool {
+        self.holds(id, |activity| activity.last_round_asked.is_some_and(|at| at.elapsed() < LAST_ROUND_MEMORY))
     }
 
     pub(super) fn read(&self, id: VolumeId, job: &Job) -> Reading<'_> {

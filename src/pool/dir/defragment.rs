@@ -7,7 +7,7 @@ use std::{cmp::Reverse, fs::File, ops::Range, os::unix::fs::FileExt};
 
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
-use super::{DirPool, SCRATCH};
+use super::{DirPool, SCRATCH, sharing::Sharing};
 use crate::{
     linux::{
         Doing, SysError, extents,
@@ -63,14 +63,15 @@ impl DirPool {
             return Ok(0);
         }
         let offsets = steps.into_iter().map(|(offset, _)| offset).take_while(|_| goes_on());
-        let joined = Image::nameless(&self.root.join(SCRATCH)).and_then(|copy| join([&volume, &base, &copy], offsets));
+        let joined = Image::nameless(&self.root.join(SCRATCH))
+            .and_then(|copy| join([&volume, &base, &copy], offsets, &self.sharing));
         self.sharing.views.lock().remove(&loan);
         self.sharing.outdate();
         joined
     }
 }
 
-fn join(images: [&Image; 3], offsets: impl Iterator<Item = u64>) -> Result<usize, SysError> {
+fn join(images: [&Image; 3], offsets: impl Iterator<Item = u64>, sharing: &Sharing) -> Result<usize, SysError> {
     let ([volume, base, copy], mut joined) = (images, 0);
     let [of_volume, of_base, of_copy] = images.map(Image::through_cache);
     let (of_volume, of_base, of_copy, path) = (of_volume?, of_base?, of_copy?, &volume.path);
@@ -90,6 +91,8 @@ fn join(images: [&Image; 3], offsets: impl Iterator<Item = u64>) -> Result<usize
             if extents::is_written(&base.file, step.clone()).at("map", &base.path)? {
                 let old = Cached::read(&of_base, step, &mut buffer).at("read", &base.path)?;
                 old.is_replaced_by(&new).at("defragment", &base.path)?;
+                // A measurement may have seen the one before this and the other after it, and so found nothing shared.
+                sharing.add([], Bytes(STEP));
             }
         }
         copy.file.set_len(0).at("empty", &copy.path)?;

@@ -43,25 +43,57 @@ fn if_no_move_follows_the_standby_stays_current() {
     a.modify(&id, &[("standbyEvery", "20s")]).unwrap();
     a.round(&id, &b).unwrap();
     assert_eq!(b.standby(&id).unwrap().unwrap().parameters["standbyEvery"], "20s");
+    a.last_round(&id, &b).unwrap();
+    let device = run("losetup", &["--find", "--show", text(&a.file(&id, "data.img"))]);
+    write_noise(device.as_ref(), 0, MI, 3);
+    let sent = a.sent_during(|| a.round(&id, &b).unwrap());
+    run("losetup", &["--detach", &device]);
+    assert_eq!(sent, 1.0, "with a writer that Berth does not know");
+
     let expected = write(&a, &spec, &id, 9 * MI, MI, 2);
     assert_eq!(a.sent_during(|| a.round(&id, &b).unwrap()), 1.0);
     assert!(b.bytes_of(&standby_id(&id)) == expected);
 }
 
 #[test]
-fn the_passes_of_an_earlier_round_end_with_the_pod() {
+fn the_passes_of_an_earlier_round_end_with_the_pod_only_if_it_waits() {
     let ([mut a, b], spec) = (on_xfs(""), Spec::new("data", "block", 64 * MI).with("provisioning", "thin"));
     let at = a.use_volume(&spec, &a.create_unpinned(&spec).unwrap());
     let file = format!("--filename={}", text(&at.target));
     run("fio", &["--name=gaps", "--rw=write:4k", "--bs=4k", "--direct=1", "--io_size=16M", &file]);
     a.slow_down();
-    fs::write(a.path("STALL"), "").unwrap();
-    thread::scope(|scope| {
-        let cutting = scope.spawn(|| a.cut_round(&at.id, &b));
-        eventually("its passes have begun", || a.scratch_files().next().is_some());
-        a.unmount(&at);
-        fs::remove_file(a.path("STALL")).unwrap();
-        refused(cutting.join().unwrap(), Unavailable, &["interrupted"]);
-    });
-    assert_eq!(a.on_disk_count(), 1);
+    for is_asked_for in [false, true] {
+        let at = a.use_volume(&spec, &at.id);
+        fs::write(a.path("STALL"), "").unwrap();
+        thread::scope(|scope| {
+            let cutting = scope.spawn(|| a.cut_round(&at.id, &b));
+            eventually("its passes have begun", || a.scratch_files().next().is_some());
+            a.unmount(&at);
+            is_asked_for.then(|| a.last_round(&at.id, &b).unwrap());
+            ["STALL", "SLOW"].iter().for_each(|name| drop(fs::remove_file(a.path(name))));
+            match cutting.join().unwrap() {
+                cut if is_asked_for => refused(cut, Unavailable, &["interrupted"]),
+                cut => b.follow(cut.unwrap()).unwrap(),
+            }
+        });
+    }
+    assert_eq!(a.on_disk_count(), 2);
+}
+
+#[test]
+fn its_refusal_is_left_for_the_move() {
+    let ([a, b], spec) = (
+        Agent::pair(|sandbox, index| {
+            sandbox.disk("pool", "xfs", 512 * MI);
+            format!("default=dir:pool,size={}Mi", [64, 18][index])
+        }),
+        with_standby("block", 16 * MI),
+    );
+    let id = a.create_unpinned(&spec).unwrap();
+    a.round(&id, &b).unwrap();
+    let expected = write(&a, &spec, &id, 0, 12 * MI, 1);
+    let failures = || b.metric(&["berth_transfer_failures_total", "received"]);
+    (0..2).for_each(|_| refused(a.last_round(&id, &b), Unavailable, &["room"]));
+    a.hand_over(&id, 1, &b).unwrap();
+    assert!(b.bytes_of(&id) == expected && failures() == 1.0);
 }

@@ -55,7 +55,17 @@ impl Node {
     /// Returns once the standby has the round's point. `base` is the point that the controller knew it to have.
     pub async fn follow(self: &Arc<Self>, round: Round, base: Option<Version>) -> Result<(), NodeError> {
         let (id, version) = (round.volume.id, round.remote.version);
+        let is_last = !round.differences.is_round;
+        // The move must learn why its last round was refused, since it can do without a journal.
+        let leave_refusal = move |lock: &NameLock| {
+            let (jobs, standby) = (&lock.node.jobs, id.as_type(IdType::Standby));
+            jobs.failure(standby)
+                .filter(|_| is_last && jobs.is_hopeless(standby))
+                .map(NodeError::Transfer)
+                .map_or(Ok(()), Err)
+        };
         let begin = move |lock: &NameLock| {
+            leave_refusal(lock)?;
             let pool = lock.node.pools.slot(&round.volume.pool)?.open()?;
             let point = lock.standby_of(&pool, id)?.and_then(|standby| standby.state().standby()?.content.point());
             let is_given_up = |copy: &LockedVolume| {
@@ -77,7 +87,8 @@ impl Node {
         };
         self.exclusively(id, begin).await?;
         self.await_job(id.as_type(IdType::Standby)).await;
-        self.exclusively(id, move |lock| lock.standby_with(id, version).map(drop)).await
+        self.exclusively(id, move |lock| leave_refusal(lock).and_then(|()| lock.standby_with(id, version).map(drop)))
+            .await
     }
 }
 

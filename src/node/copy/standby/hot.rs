@@ -3,7 +3,7 @@
 //! Overwriting a shared block costs the writer far more than reading it costs a round. So the base is trimmed of these
 //! parts, and the next round reads them and compares digests. Those are only in memory: without them it sends the parts.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use rangemap::RangeSet;
 
@@ -128,10 +128,11 @@ impl NameLock {
     /// For a snapshot that its standby has, so that nothing needs its data again.
     pub(super) fn trim_base(&self, id: VolumeId) -> Result<(), NodeError> {
         let (mut base, jobs) = (self.stored(id)?, &self.node.jobs);
-        let (pool, mut hot) = (base.pool.clone(), HotSteps::clone(&jobs.hot_steps(id)));
+        let (pool, hot) = (base.pool.clone(), jobs.hot_steps(id));
         if hot.0.is_empty() || *base.state() != State::Ready || !pool.views().gains_by_trimming(&base) {
             return Ok(());
         }
+        let mut hot = Arc::unwrap_or_clone(hot);
         hot.read_missing_digests(&pool.views().open(id, false)?, &Job::new(&self.node, None))?;
         if base.has_readers() {
             return Ok(());

@@ -107,6 +107,7 @@ impl Node {
         id: VolumeId,
         generation: Generation,
     ) -> Result<(Offer, Arc<Volume>, u64), NodeError> {
+        self.inspect("a round", Some(id), move |node| node.ready(id).map(|_| node.jobs.note_last_round(id))).await?;
         let (mut revisions, is_staged) = (self.revisions(), move |node: &Arc<Self>| Ok(!node.uses.of(id).is_empty()));
         let unstage = async {
             while self.inspect("its mounts", Some(id), is_staged).await? && revisions.changed().await.is_ok() {}
@@ -143,7 +144,10 @@ impl Node {
         let (sharing, volume) = self.inspect("a round", Some(id), look).await?;
         // No snapshot could be compared with that.
         if held.version.is_some_and(|version| *volume.state() == State::Offered(version)) {
-            return self.offer_itself(id, generation).await;
+            match self.offer_itself(id, generation).await {
+                Err(NodeError::InUse(_)) => {}
+                other => return other,
+            }
         }
         let is_held = |it: &Volume| held.version == Some(Version::of(it.id));
         let (base, others): (Vec<_>, Vec<_>) =
