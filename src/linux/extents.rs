@@ -1,6 +1,6 @@
 //! Reserves, shares and compares a file's blocks.
 
-use std::{fs::File, ops::Range, sync::mpsc, thread};
+use std::{fs::File, ops::Range};
 
 use nix::{
     errno::Errno,
@@ -18,7 +18,6 @@ use super::{
 use crate::volume::Bytes;
 
 const ANY_END: u64 = i64::MAX.unsigned_abs();
-const BATCHES_AHEAD: usize = 16;
 
 /// Allocates every block below `size`, and leaves the file's length and content as they are.
 ///
@@ -129,44 +128,33 @@ pub fn shared(file: &File) -> nix::Result<Vec<Range<u64>>> {
 }
 
 /// Where two files that nothing writes to may differ, and whether they share any block.
-pub fn differences([one, other]: [&File; 2]) -> nix::Result<(BlockMap, bool)> {
+pub fn differences(files: [&File; 2]) -> nix::Result<(BlockMap, bool)> {
     let (mut changed, mut is_any_shared) = (BlockMap::with_grain(SECTOR as u64), false);
     // A balance can give one file's address to the other between two looks, but hardly twice.
-    for _ in 0..if is_on_btrfs(one)? { 2 } else { 1 } {
-        // Side by side, since a move's pod waits for it, and the kernel looks up the sharers of each extent.
-        is_any_shared |= thread::scope(|scope| {
-            let (sender, mapped) = mpsc::sync_channel(BATCHES_AHEAD);
-            let map = move || batches(other, 0..ANY_END, true).try_for_each(|batch| sender.send(batch).ok());
-            thread::Builder::new().spawn_scoped(scope, map).map_err(|_| Errno::EAGAIN)?;
-            let (one, other) = (extents(one, 0..ANY_END, true), mapped.into_iter().flatten());
-            compare([&mut one.filter(is_data), &mut other.filter(is_data)], &mut changed)
-        })?;
-    }
-    Ok((changed, is_any_shared))
-}
-
-/// Returns whether they share any block.
-fn compare(mut maps: [&mut dyn Iterator<Item = nix::Result<Extent>>; 2], changed: &mut BlockMap) -> nix::Result<bool> {
-    let (mut current, mut position) = ([maps[0].next().transpose()?, maps[1].next().transpose()?], 0);
-    let mut is_any_shared = false;
-    let boundary =
-        |extent: &Extent, position| [extent.in_file.start, extent.in_file.end].into_iter().find(|at| *at > position);
-    while let Some(end) = current.iter().flatten().filter_map(|extent| boundary(extent, position)).min() {
-        let shift =
-            |extent: &Extent| (!extent.is_opaque).then(|| extent.on_disk.start.wrapping_sub(extent.in_file.start));
-        match current.each_ref().map(|extent| extent.as_ref().filter(|extent| extent.in_file.start <= position)) {
-            [None, None] => {}
-            [Some(one), Some(other)] if shift(one).is_some() && shift(one) == shift(other) => is_any_shared = true,
-            _ => changed.add(position..end),
-        }
-        position = end;
-        for (extent, map) in current.iter_mut().zip(&mut maps) {
-            while extent.as_ref().is_some_and(|extent| extent.in_file.end <= position) {
-                *extent = map.next().transpose()?;
+    for _ in 0..if is_on_btrfs(files[0])? { 2 } else { 1 } {
+        // In one thread: two would take turns at XFS's lock on the allocation group, which is far slower.
+        let mut maps = files.map(|file| extents(file, 0..ANY_END, true).filter(is_data));
+        let (mut current, mut position) = ([maps[0].next().transpose()?, maps[1].next().transpose()?], 0);
+        let boundary = |extent: &Extent, position| {
+            [extent.in_file.start, extent.in_file.end].into_iter().find(|at| *at > position)
+        };
+        while let Some(end) = current.iter().flatten().filter_map(|extent| boundary(extent, position)).min() {
+            let shift =
+                |extent: &Extent| (!extent.is_opaque).then(|| extent.on_disk.start.wrapping_sub(extent.in_file.start));
+            match current.each_ref().map(|extent| extent.as_ref().filter(|extent| extent.in_file.start <= position)) {
+                [None, None] => {}
+                [Some(one), Some(other)] if shift(one).is_some() && shift(one) == shift(other) => is_any_shared = true,
+                _ => changed.add(position..end),
+            }
+            position = end;
+            for (extent, map) in current.iter_mut().zip(&mut maps) {
+                while extent.as_ref().is_some_and(|extent| extent.in_file.end <= position) {
+                    *extent = map.next().transpose()?;
+                }
             }
         }
     }
-    Ok(is_any_shared)
+    Ok((changed, is_any_shared))
 }
 
 fn holes(file: &File, end: u64) -> nix::Result<Vec<Range<u64>>> {
@@ -181,22 +169,19 @@ fn holes(file: &File, end: u64) -> nix::Result<Vec<Range<u64>>> {
     Ok(holes)
 }
 
+/// Stop at the first error.
 fn extents(file: &File, range: Range<u64>, flush: bool) -> impl Iterator<Item = nix::Result<Extent>> {
-    batches(file, range, flush).flatten()
-}
-
-/// An error is the last item.
-fn batches(file: &File, mut range: Range<u64>, flush: bool) -> impl Iterator<Item = Vec<nix::Result<Extent>>> {
+    let (mut position, end, mut batch) = (range.start, range.end, Vec::new().into_iter());
     std::iter::from_fn(move || {
-        let Range { start, end } = Some(std::mem::take(&mut range)).filter(|range| !range.is_empty())?;
-        match sys::next_extents(file, start, end - start, flush) {
-            // With no extent map (tmpfs), all of it counts as a hole.
-            Err(Errno::EOPNOTSUPP) => None,
-            Err(error) => Some(vec![Err(error)]),
-            Ok(extents) => {
-                range = extents.last().map(|last| last.in_file.end).filter(|next| *next > start)?..end;
-                Some(extents.into_iter().map(Ok).collect())
-            }
+        if batch.len() == 0 && position < end {
+            batch = match sys::next_extents(file, position, end - position, flush) {
+                // With no extent map (tmpfs), all of it counts as a hole.
+                Err(Errno::EOPNOTSUPP) => return None,
+                Err(error) => return Some(Err(error)),
+                Ok(extents) => extents.into_iter(),
+            };
+            position = batch.as_slice().last().map(|last| last.in_file.end).filter(|next| *next > position)?;
         }
+        batch.next().map(Ok)
     })
 }

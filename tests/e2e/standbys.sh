@@ -1,6 +1,7 @@
 #!/bin/bash
 # PostgreSQL under load is drained and loses its node, on pools with reflinks. Usage: standbys.sh BERTH
 # SCALES lists pgbench's scales, of which 70 are 1 GiB. The times are printed, and only a release build's mean anything.
+# BANDWIDTH caps each transfer's bytes a second, as a network would.
 # With DIRECT_IO=off and TMPDIR on a btrfs that compresses, a database can be larger than the machine's disk.
 set -euo pipefail
 berth_binary=$(realpath "$1")
@@ -23,6 +24,7 @@ the_nodes_get_pools_on_xfs() {
     on "$node" mount --mkdir "$(losetup --find --show --direct-io="${DIRECT_IO:-on}" "$STATE/$node.disk")" /var/lib/berth-e2e-xfs
   done
   chart_flags+=(--set-json 'pools=[{"name": "xfs", "path": "/var/lib/berth-e2e-xfs"}]'
+    --set-string "node.transferBandwidth=${BANDWIDTH:-}"
     --set-json 'volumeAttributesClasses.e2e-standby={"standbyEvery": "10s"}')
   chart upgrade
   driver_is_up
