@@ -64,7 +64,11 @@ impl Cluster {
 
     fn await_node(&self, node: &str, up: bool) {
         let room = || self.controller.try_capacity_at(Some(node), &[]).map_or(0, |reply| reply.available_capacity);
-        eventually("the controller has noticed", || (room() > 0) == up);
+        // Just after an agent's restart, the controller may still trust the connection that has ended.
+        let request = || own::ListUsageRequest { node: node.into() };
+        let answers =
+            || call(own::admin_client::AdminClient::new(self.controller.0.clone()).list_usage(request())).is_ok();
+        eventually("the controller has noticed", || if up { answers() && room() > 0 } else { room() == 0 });
     }
 }
 
