@@ -16,8 +16,8 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 use access::UseBook;
 pub use access::{BadPath, Capability, MountPoint};
 pub use copy::{
-    BackupActivity, BackupRequest, Bandwidth, Changes, Differences, GroupSnapshot, Held, Job, Offer, Piece, Remote,
-    RemoteView, Round, Since, Sink, Start, StepDigests, Target, View, each_step,
+    BackupActivity, BackupRequest, Bandwidth, Changes, Differences, GroupSnapshot, Held, Job, Offer, Offered, Piece,
+    Remote, RemoteView, Round, Since, Sink, Start, StepDigests, Target, View, each_step,
 };
 use copy::{Backups, Freezer, Jobs};
 pub use error::NodeError;

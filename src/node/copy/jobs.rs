@@ -181,6 +181,16 @@ impl Jobs {
         self.holds(id, |activity| activity.refusal.is_some())
     }
 
+    /// It stays until `note_told`.
+    pub fn refusal(&self, id: VolumeId) -> Option<NodeError> {
+        self.all.lock().get(&id)?.refusal.as_ref()?.as_final_for_copy()
+    }
+
+    /// Once a refusal has reached whoever acts on it, the next call tries afresh.
+    pub fn note_told(&self, id: VolumeId, error: &NodeError) {
+        error.as_final_for_copy().and_then(|_| self.take_refusal(id));
+    }
+
     pub fn take_refusal(&self, id: VolumeId) -> Option<NodeError> {
         self.all.lock().get_mut(&id)?.refusal.take()
     }

@@ -29,7 +29,7 @@ pub use freezer::Freezer;
 pub use group::GroupSnapshot;
 pub use job::{Bandwidth, Job, Piece, Sink, Target, View};
 pub use jobs::Jobs;
-pub use offer::Offer;
+pub use offer::{Offer, Offered};
 pub use offered_view::Since;
 pub use standby::{Held, Round};
 pub use start::{Differences, RemoteView, Start};

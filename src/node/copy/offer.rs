@@ -21,6 +21,20 @@ pub struct Offer {
     pub shape: Shape,
 }
 
+/// An offer, with what the other node records beside the data.
+pub struct Offered {
+    pub offer: Offer,
+    pub volume: Arc<Volume>,
+    /// The time of the data.
+    pub unix_nanos: u64,
+}
+
+impl Offered {
+    pub(super) fn now(volume: Arc<Volume>) -> Result<Self, NodeError> {
+        Ok(Self { offer: Offer::of(&volume)?, volume, unix_nanos: linux::unix_nanos() })
+    }
+}
+
 impl Offer {
     pub(super) fn of(volume: &Volume) -> Result<Self, NodeError> {
         let version = match volume.state() {
@@ -136,7 +150,7 @@ impl NameLock {
                 let lock = self.then(source)?;
                 let source = lock.ready(source).map_err(NodeError::of_source)?.into_source()?;
                 if source.user.is_none() {
-                    return Ok(Outcome::Offered(source.volume.offer_as_it_lies()?.0));
+                    return Ok(Outcome::Offered(source.volume.offer_as_it_lies()?.offer));
                 }
                 let snapshot = self
                     .take_snapshot(source, name, &Default::default(), |snapshot| snapshot.temporary = true)
@@ -146,7 +160,7 @@ impl NameLock {
             }
         };
         if snapshot.state().is_ready() {
-            return Ok(Outcome::Offered(self.stored(snapshot.id)?.offer_as_it_lies()?.0));
+            return Ok(Outcome::Offered(self.stored(snapshot.id)?.offer_as_it_lies()?.offer));
         }
         jobs.mark_unread(snapshot.id);
         Ok(Outcome::Waiting(snapshot))
@@ -154,7 +168,7 @@ impl NameLock {
 }
 
 impl LockedVolume<'_> {
-    pub fn offer_as_it_lies(mut self) -> Result<(Offer, Arc<Volume>), NodeError> {
+    pub fn offer_as_it_lies(mut self) -> Result<Offered, NodeError> {
         let (node, mut needs) = (self.node(), self.needs);
         // A filesystem can gain features after `mkfs`, and an earlier release noted none.
         if let (AccessType::Mount(kind), false) = (self.kind, self.is_encrypted()) {
@@ -167,7 +181,6 @@ impl LockedVolume<'_> {
             self.change(|volume| (volume.status, volume.needs) = (volume.status.offered(version), needs))?;
             node.jobs.note_offer(self.id, mark);
         }
-        let offered = Volume { needs, ..Volume::clone(&self) };
-        Ok((Offer::of(&offered)?, offered.into()))
+        Offered::now(Volume { needs, ..Volume::clone(&self) }.into())
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
-    node::{NameLock, Node, NodeError, Offer, RemoteView, pools::LockedVolume},
+    node::{NameLock, Node, NodeError, Offered, RemoteView, pools::LockedVolume},
     volume::{Cause, Digest, Generation, Location, Owner, Progress, State, Version, Volume, VolumeId},
 };
 
@@ -49,7 +49,7 @@ impl NameLock {
 }
 
 impl LockedVolume<'_> {
-    pub fn offer_pinned(self) -> Result<(Offer, Arc<Volume>), NodeError> {
+    pub fn offer_pinned(self) -> Result<Offered, NodeError> {
         let source = self.into_source()?;
         if !source.volume.is_pinned() || source.volume.temporary {
             return Err(NodeError::Outdated("it is neither a pinned volume nor a snapshot"));

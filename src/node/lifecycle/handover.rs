@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::{
     linux,
-    node::{Differences, NameLock, Node, NodeError, Offer, OpenPool, RemoteView, Round, pools::LockedVolume},
+    node::{Differences, NameLock, Node, NodeError, Offered, OpenPool, RemoteView, Round, pools::LockedVolume},
     volume::{
         Base, Cause, Content, CreateRequest, Disposal, Generation, IdType, Location, Owner, State, Status, Version,
         Volume, VolumeId,
@@ -80,7 +80,7 @@ impl NameLock {
             Some(copy) => copy.unless_hopeless()?,
             None if let Some(differences) = differences.filter(|_| self.has_base_for(&pool, &released)) => {
                 let (id, round) = (released.id, Round { volume: released, remote, differences });
-                if let Some(refusal) = node.jobs.take_refusal(id.as_type(IdType::Standby)) {
+                if let Some(refusal) = node.jobs.refusal(id.as_type(IdType::Standby)) {
                     self.do_without_journal(id, refusal)?;
                 }
                 return self.begin_round(&pool, round).map(|()| None);
@@ -110,6 +110,7 @@ impl NameLock {
 
     /// A move's owner is whole and at rest, so the lack of room for a journal need not hold the move up.
     fn do_without_journal(&self, id: VolumeId, error: NodeError) -> Result<(), NodeError> {
+        self.node.jobs.note_told(id.as_type(IdType::Standby), &error);
         let standby = self.standby_of(&self.node.pools.pool_of(id)?, id)?;
         match standby.filter(|it| matches!(error, NodeError::NoRoom { .. }) && !self.node.jobs.is_running(it.id)) {
             Some(mut standby) if let Content::Whole(point) = standby.content()? => {
@@ -174,7 +175,7 @@ impl NameLock {
 
 impl LockedVolume<'_> {
     /// Offers the data and the record of a volume that is not staged. It stays this node's.
-    pub fn release(self, generation: Generation) -> Result<(Offer, Arc<Volume>), NodeError> {
+    pub fn release(self, generation: Generation) -> Result<Offered, NodeError> {
         let source = self.into_source()?;
         if !source.volume.status.allows_release(generation) {
             return Err(NodeError::ChangingHands);

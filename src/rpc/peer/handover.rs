@@ -13,8 +13,7 @@ use crate::rpc::{
     status::Refusal,
 };
 use crate::{
-    linux::unix_nanos,
-    node::{Differences, Held, Holding, NameLock, Node, NodeError, Reclaim, RemoteView, Round},
+    node::{Differences, Held, Holding, NameLock, Node, NodeError, Offered, Reclaim, RemoteView, Round},
     pool::{decode_record, encode_volume},
     proto::berth::{self, custodian_server::Custodian, sweeper_server::Sweeper},
     volume::{Bytes, Disposal, Generation, IdType, Location, Owner, Tombstone, Version, Volume, VolumeId},
@@ -35,12 +34,18 @@ impl AgentService {
         self.local.calls.change(method, &order.volume, work).await
     }
 
-    /// What is issued has the data of `volume` as of `unix_nanos`.
-    fn handover(&self, issued: Issued, volume: &Volume, unix_nanos: u64) -> Result<berth::Handover, NodeError> {
+    fn handover(
+        &self,
+        offered: Offered,
+        is_round: bool,
+        reader: Option<berth::Party>,
+    ) -> Result<berth::Handover, NodeError> {
+        let Offered { offer, volume, unix_nanos } = offered;
+        let secret = self.transfers.issue(Issued { offer, is_round, reader: reader.map(Into::into) })?;
         let bases = self.local.node.bases(volume.id).into_iter().map(|version| version.0).collect();
-        let differences = Some(berth::ticket::Differences { bases, unix_nanos, is_round: issued.is_round });
-        let ticket = berth::Ticket { differences, ..reply::ticket(issued.offer, self.transfers.issue(issued)?) };
-        Ok(berth::Handover { ticket: Some(ticket), record: encode_volume(volume, None)? })
+        let differences = Some(berth::ticket::Differences { bases, unix_nanos, is_round });
+        let ticket = berth::Ticket { differences, ..reply::ticket(offer, secret) };
+        Ok(berth::Handover { ticket: Some(ticket), record: encode_volume(&volume, None)? })
     }
 
     /// Has `work` take in what another node has handed over.
@@ -109,10 +114,9 @@ impl Custodian for AgentService {
     }
 
     async fn release(&self, call: Request<berth::Order>) -> Reply<berth::Handover> {
-        let (agent, reader) = (self.clone(), call.get_ref().reader.clone().map(Into::into));
+        let (agent, reader) = (self.clone(), call.get_ref().reader.clone());
         let step = move |lock: &NameLock, id, owner: Owner| {
-            let (offer, record) = lock.ready(id)?.release(owner.generation)?;
-            agent.handover(Issued { offer, is_round: false, reader }, &record, unix_nanos())
+            agent.handover(lock.ready(id)?.release(owner.generation)?, false, reader)
         };
         self.obey("Custodian.Release", call.into_inner(), step).await
     }
@@ -125,11 +129,8 @@ impl Custodian for AgentService {
     }
 
     async fn offer_pinned(&self, call: Request<berth::Order>) -> Reply<berth::Handover> {
-        let (agent, reader) = (self.clone(), call.get_ref().reader.clone().map(Into::into));
-        let step = move |lock: &NameLock, id, _| {
-            let (offer, record) = lock.ready(id)?.offer_pinned()?;
-            agent.handover(Issued { offer, is_round: false, reader }, &record, unix_nanos())
-        };
+        let (agent, reader) = (self.clone(), call.get_ref().reader.clone());
+        let step = move |lock: &NameLock, id, _| agent.handover(lock.ready(id)?.offer_pinned()?, false, reader);
         self.obey("Custodian.OfferPinned", call.into_inner(), step).await
     }
 
@@ -151,12 +152,12 @@ impl Custodian for AgentService {
         let work = async {
             let held = Held { version: version.map(Version), point_unix_nanos };
             let (node, id, generation) = (&self.local.node, request::id(&volume)?, Generation(generation));
-            let (offer, record, time) = match is_last {
+            let offered = match is_last {
                 true => node.offer_last_round(id, generation).await?,
                 false => node.cut_round(id, generation, held).await?,
             };
             // A pod waits for the last one, so it does not queue behind other rounds.
-            Ok(self.handover(Issued { offer, is_round: !is_last, reader: reader.map(Into::into) }, &record, time)?)
+            Ok(self.handover(offered, !is_last, reader)?)
         };
         self.local.calls.change("Custodian.CutRound", &volume, work).await
     }

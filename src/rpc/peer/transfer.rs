@@ -182,7 +182,7 @@ impl Transfers {
             };
             lane.run(|| {
                 job.copy(&mut offer.view(node, &job, since), &mut stream, request.start..end)?;
-                stream.checkpoint(end)?;
+                stream.send_gathered()?;
                 stream.send(berth::Chunk { offset: end, ..Default::default() })
             })
         })
@@ -233,6 +233,12 @@ struct Outgoing<'a> {
 }
 
 impl Outgoing<'_> {
+    fn send_gathered(&mut self) -> Result<(), NodeError> {
+        let (ranges, data) = std::mem::take(&mut self.gathered);
+        let Some(&offset) = ranges.first() else { return Ok(()) };
+        self.send(berth::Chunk { offset, data: data.into(), ranges, ..Default::default() })
+    }
+
     fn send(&mut self, mut chunk: berth::Chunk) -> Result<(), NodeError> {
         (chunk.checksum, chunk.base) = (self.chain.next(&chunk), self.base.map(|version| version.0));
         self.lane.bytes.inc_by(chunk.data.len() as u64);
@@ -248,7 +254,7 @@ impl Target for Outgoing<'_> {
     fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<(), NodeError> {
         let is_gathered = self.gathers && (1..LARGEST_IO / 4).contains(&bytes.len());
         if !is_gathered || self.gathered.1.len() + bytes.len() > LARGEST_IO {
-            self.checkpoint(offset)?;
+            self.send_gathered()?;
         }
         if is_gathered {
             let (ranges, data) = &mut self.gathered;
@@ -263,15 +269,13 @@ impl Target for Outgoing<'_> {
     }
 
     fn zero(&mut self, range: Range<u64>) -> Result<(), NodeError> {
-        self.checkpoint(range.start)?;
+        self.send_gathered()?;
         self.send(berth::Chunk { offset: range.start, zeros: range.end - range.start, ..Default::default() })
     }
 
-    /// Sends what has been gathered. The other node keeps the progress.
+    /// The other node keeps the progress.
     fn checkpoint(&mut self, _: u64) -> Result<(), NodeError> {
-        let (ranges, data) = std::mem::take(&mut self.gathered);
-        let Some(&offset) = ranges.first() else { return Ok(()) };
-        self.send(berth::Chunk { offset, data: data.into(), ranges, ..Default::default() })
+        self.send_gathered()
     }
 }
 

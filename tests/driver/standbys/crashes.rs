@@ -1,4 +1,4 @@
-//! A power cut at each durable step of a round, of a move by way of a standby, and of a promotion.
+//! A power cut at each durable step of a round, of a move by way of a standby, of a last round, and of a promotion.
 
 use tonic::{Code::*, Status};
 
@@ -88,6 +88,8 @@ fn leaves_the_standby_at_one_point_and_loses_nothing() {
         story.assert_newest(0, &standby_id(&id));
         story.write(1);
         story.act(fatal, |[a, b], id| b.round(id, a));
+        story.write(1);
+        story.act(fatal, |[a, b], id| b.last_round(id, a));
         story.act(fatal, |[a, _], id| a.promote(id, 2));
         story.assert_newest(0, &id);
 

@@ -93,7 +93,7 @@ fn its_refusal_is_left_for_the_move() {
     a.round(&id, &b).unwrap();
     let expected = write(&a, &spec, &id, 0, 12 * MI, 1);
     let failures = || b.metric(&["berth_transfer_failures_total", "received"]);
-    (0..2).for_each(|_| refused(a.last_round(&id, &b), Unavailable, &["room"]));
+    (0..2).for_each(|_| refused(a.last_round(&id, &b), ResourceExhausted, &["room"]));
     a.hand_over(&id, 1, &b).unwrap();
     assert!(b.bytes_of(&id) == expected && failures() == 1.0);
 }

@@ -294,7 +294,7 @@ impl Handover {
         let mut outcomes = Vec::new();
         for node in 0..before.nodes.len() {
             let unstage = |node: &mut Node| std::mem::take(&mut node.is_staged).then_some(());
-            for event in [Node::finish_copy, unstage] {
+            for event in [Node::finish_copy, Node::offer_last_round, unstage] {
                 let mut world = before.clone();
                 outcomes.extend(world.on(node, event).map(|()| (world.into(), self.idle.clone())));
             }

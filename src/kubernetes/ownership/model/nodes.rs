@@ -124,6 +124,11 @@ impl Node {
         self.copy.clone()
     }
 
+    /// Its order may come at any time, and whether or not a move follows. `follow` is the other node's part.
+    pub fn offer_last_round(&mut self) -> Option<()> {
+        self.release(self.status()?.generation()).map(drop)
+    }
+
     pub fn adopt(&mut self, here: &Location, released: &Copy) -> Option<()> {
         let status = released.status.arriving(released.data, Bytes(1));
         let arriving = Copy { status, has_point: released.asks_for_standby, ..released.clone() };

@@ -54,18 +54,8 @@ impl Round {
 impl Node {
     /// Returns once the standby has the round's point. `base` is the point that the controller knew it to have.
     pub async fn follow(self: &Arc<Self>, round: Round, base: Option<Version>) -> Result<(), NodeError> {
-        let (id, version) = (round.volume.id, round.remote.version);
-        let is_last = !round.differences.is_round;
-        // The move must learn why its last round was refused, since it can do without a journal.
-        let leave_refusal = move |lock: &NameLock| {
-            let (jobs, standby) = (&lock.node.jobs, id.as_type(IdType::Standby));
-            jobs.failure(standby)
-                .filter(|_| is_last && jobs.is_hopeless(standby))
-                .map(NodeError::Transfer)
-                .map_or(Ok(()), Err)
-        };
+        let (id, version, is_round) = (round.volume.id, round.remote.version, round.differences.is_round);
         let begin = move |lock: &NameLock| {
-            leave_refusal(lock)?;
             let pool = lock.node.pools.slot(&round.volume.pool)?.open()?;
             let point = lock.standby_of(&pool, id)?.and_then(|standby| standby.state().standby()?.content.point());
             let is_given_up = |copy: &LockedVolume| {
@@ -85,10 +75,17 @@ impl Node {
             }?;
             lock.begin_round(&pool, round)
         };
-        self.exclusively(id, begin).await?;
-        self.await_job(id.as_type(IdType::Standby)).await;
-        self.exclusively(id, move |lock| leave_refusal(lock).and_then(|()| lock.standby_with(id, version).map(drop)))
-            .await
+        let follow = async {
+            self.exclusively(id, begin).await?;
+            self.await_job(id.as_type(IdType::Standby)).await;
+            self.exclusively(id, move |lock| lock.standby_with(id, version).map(drop)).await
+        };
+        // A last round's refusal stays for the move, which can do without a journal.
+        follow.await.inspect_err(|error| {
+            if is_round {
+                self.jobs.note_told(id.as_type(IdType::Standby), error)
+            }
+        })
     }
 }
 
@@ -103,7 +100,7 @@ impl NameLock {
             }
             Content::Whole(point) if point.version == version => Ok(standby),
             _ => Err(jobs
-                .take_refusal(standby.id)
+                .refusal(standby.id)
                 .or_else(|| jobs.failure(standby.id).map(NodeError::Transfer))
                 .unwrap_or(NodeError::Busy)),
         }
@@ -117,7 +114,7 @@ impl NameLock {
         if jobs.is_running(standby.id) {
             return Ok(());
         }
-        jobs.take_refusal(standby.id).map_or(Ok(()), Err)?;
+        jobs.refusal(standby.id).map_or(Ok(()), Err)?;
         match standby.content()? {
             Content::Applying(..) => standby.resume_applying(),
             Content::Whole(point) if point.version == round.remote.version => {
@@ -127,8 +124,7 @@ impl NameLock {
                     return Ok(());
                 }
                 // The volume is offered again as it lies, so its data has not changed until then.
-                let status = wanted.status.holding(Content::Whole(Point { unix_nanos, ..point }));
-                standby.change(|it| *it = Volume { size: it.size, status, ..wanted })
+                standby.record_round(&wanted, Content::Whole(Point { unix_nanos, ..point }))
             }
             content => standby.fit(&wanted).and_then(|()| standby.start_round(content, round, wanted)),
         }
@@ -146,6 +142,10 @@ impl LockedVolume<'_> {
         let hold = pool.book_change(self, &after)?.map_err(|why| NodeError::no_room(&after, why))?;
         self.provide(&after)?.map_err(|error| NodeError::unmade(&after, error))?;
         self.change(|standby| *standby = after).map(|()| hold.keep())
+    }
+
+    fn record_round(&mut self, wanted: &Volume, content: Content) -> Result<(), NodeError> {
+        self.change(|it| *it = Volume { size: it.size, ..wanted.with_status(wanted.status.holding(content)) })
     }
 
     fn start_round(mut self, content: Content, round: Round, wanted: Volume) -> Result<(), NodeError> {
@@ -215,7 +215,7 @@ impl Ending {
     fn record(&self, node: &Arc<Node>, job: &Job, content: Content) -> Result<Arc<Volume>, NodeError> {
         let lock = job.lock(node, self.record.id)?;
         let mut standby = lock.stored(self.record.id)?;
-        standby.change(|it| *it = self.record.with_status(self.record.status.holding(content)))?;
+        standby.record_round(&self.record, content)?;
         standby.pool.measure(&standby.record());
         if !matches!(content, Content::Applying(..)) {
             lock.drop_journal(standby.id);

@@ -3,8 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use crate::{
-    linux::unix_nanos,
-    node::{NameLock, Node, NodeError, Offer, OpenPool, copy::snapshot::made_final},
+    node::{NameLock, Node, NodeError, Offered, OpenPool, copy::snapshot::made_final},
     volume::{
         AccessType, Bytes, Generation, IdType, ParameterError, Provisioning, Selection, Settings, SnapshotParameters,
         State, Version, Volume, VolumeId, VolumeName, show_duration,
@@ -13,10 +12,6 @@ use crate::{
 
 /// A move's last round is asked for more often than this.
 const OFFER_REST: Duration = Duration::from_secs(10);
-/// The MiB that are rewritten after a round, for each second between two and in all.
-const DEFRAGMENTED_PER_SECOND: u64 = 4;
-const MOST_DEFRAGMENTED: u64 = 512;
-const UNSTAGE_WAIT: Duration = Duration::from_secs(5);
 /// In bytes a second. Any disk that a database runs on is read faster.
 const SLOWEST_READ: u128 = 100 << 20;
 
@@ -101,40 +96,13 @@ impl Node {
         volume.map_or(0, |volume| volume.settings.standby_seconds)
     }
 
-    /// As `cut_round`, with the volume itself once it is unstaged. A move that follows then finds its data there.
-    pub async fn offer_last_round(
-        self: &Arc<Self>,
-        id: VolumeId,
-        generation: Generation,
-    ) -> Result<(Offer, Arc<Volume>, u64), NodeError> {
-        self.inspect("a round", Some(id), move |node| node.ready(id).map(|_| node.jobs.note_last_round(id))).await?;
-        let (mut revisions, is_staged) = (self.revisions(), move |node: &Arc<Self>| Ok(!node.uses.of(id).is_empty()));
-        let unstage = async {
-            while self.inspect("its mounts", Some(id), is_staged).await? && revisions.changed().await.is_ok() {}
-            Ok::<_, NodeError>(())
-        };
-        tokio::time::timeout(UNSTAGE_WAIT, unstage).await.map_err(|_| NodeError::Busy)??;
-        self.offer_itself(id, generation).await
-    }
-
-    async fn offer_itself(
-        self: &Arc<Self>,
-        id: VolumeId,
-        generation: Generation,
-    ) -> Result<(Offer, Arc<Volume>, u64), NodeError> {
-        let release = move |lock: &NameLock| {
-            lock.ready(id)?.release(generation).map(|(offer, volume)| (offer, volume, unix_nanos()))
-        };
-        self.exclusively(id, release).await
-    }
-
-    /// Offers a snapshot that is newer than `held`, with the volume's record and the snapshot's time.
+    /// Offers a snapshot that is newer than `held`.
     pub async fn cut_round(
         self: &Arc<Self>,
         id: VolumeId,
         generation: Generation,
         held: Held,
-    ) -> Result<(Offer, Arc<Volume>, u64), NodeError> {
+    ) -> Result<Offered, NodeError> {
         let _turn = self.rounds.acquire(id.name_digest()).await.ok_or(NodeError::Busy)?;
         let look = move |node: &Arc<Node>| {
             let (pool, volume) = node.ready(id)?;
@@ -144,7 +112,7 @@ impl Node {
         let (sharing, volume) = self.inspect("a round", Some(id), look).await?;
         // No snapshot could be compared with that.
         if held.version.is_some_and(|version| *volume.state() == State::Offered(version)) {
-            match self.offer_itself(id, generation).await {
+            match self.exclusively(id, move |lock| lock.ready(id)?.release(generation)).await {
                 Err(NodeError::InUse(_)) => {}
                 other => return other,
             }
@@ -171,10 +139,11 @@ impl Node {
             }
         };
         self.await_job(snapshot.id).await;
-        let (offer, snapshot) = self.exclusively(snapshot.id, move |lock| lock.offer_round(snapshot.id)).await?;
+        let Offered { offer, volume: snapshot, .. } =
+            self.exclusively(snapshot.id, move |lock| lock.offer_round(snapshot.id)).await?;
         // Read after the cut, so that it is no older than the data.
         let (_, volume) = self.inspect("a round", Some(id), look).await?;
-        Ok((offer, volume, point_of(&snapshot)))
+        Ok(Offered { offer, volume, unix_nanos: point_of(&snapshot) })
     }
 
     /// The cheapest for later rounds comes first: a snapshot beside the base, one in its place, a thin copy.
@@ -225,22 +194,12 @@ impl Node {
         // Of the controllers that end a round, only the first finds any.
         let is_news = !all.is_empty();
         self.erase_round_snapshots(all).await?;
-        if let Some(base) = base.filter(|_| is_news && !precedes_move) {
-            match self.concurrently(move |node| node.defragment(id, &base)).await {
-                Ok(mebibytes) => _ = self.defragmented.inc_by((mebibytes as u64) << 20),
-                Err(error) => tracing::warn!(%error, "the volume was not defragmented, so its rounds are slower"),
-            }
+        if let Some(base) = base.filter(|_| is_news && !precedes_move)
+            && let Err(error) = self.defragment(id, base).await
+        {
+            tracing::warn!(%error, "the volume was not defragmented, so its rounds are slower");
         }
         Ok(())
-    }
-
-    /// It takes no lock. It ends as the pod does, which is before anything can move or delete the volume.
-    fn defragment(&self, id: VolumeId, base: &Volume) -> Result<usize, NodeError> {
-        let ((pool, volume), uses) = (self.ready(id)?, self.uses.of(id).len());
-        let most = volume.settings.standby_seconds.saturating_mul(DEFRAGMENTED_PER_SECOND).min(MOST_DEFRAGMENTED);
-        let goes_on = || !self.stopping.is_cancelled() && self.uses.of(id).len() >= uses.max(1);
-        pool.expect_no_fault()?;
-        Ok(pool.views().defragment(base, most.try_into().unwrap_or_default(), &pool.ledger, &goes_on)?)
     }
 
     async fn erase_round_snapshots(self: &Arc<Self>, snapshots: Vec<Arc<Volume>>) -> Result<(), NodeError> {
@@ -252,7 +211,7 @@ impl Node {
 }
 
 impl NameLock {
-    fn offer_round(&self, id: VolumeId) -> Result<(Offer, Arc<Volume>), NodeError> {
+    fn offer_round(&self, id: VolumeId) -> Result<Offered, NodeError> {
         let snapshot = self.stored(id)?;
         match snapshot.state().clone() {
             State::Failed(why) => snapshot.erase().and(Err(NodeError::CannotCopy(why))),
@@ -261,7 +220,7 @@ impl NameLock {
                 snapshot.offer_as_it_lies()
             }
             // The standby has it, as a controller that lags behind is yet to learn.
-            State::Trimmed(_) => Ok((Offer::of(&snapshot)?, snapshot.record())),
+            State::Trimmed(_) => Offered::now(snapshot.record()),
             _ => {
                 self.node.jobs.mark_unread(id);
                 snapshot.resume_here().map_err(made_final).and(Err(NodeError::Busy))
