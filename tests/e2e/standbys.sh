@@ -80,13 +80,14 @@ calls() {
 }
 # From the first one's start to the last one's end, so kubelet's pauses between its tries count too.
 span() { awk 'NR == 1 { start = $1 } { end = $2 } END { if (!NR) exit 1; printf "%.2f", end - start }'; }
+has_answered() { calls "$@" | awk 'END { print (NR > 0) }'; }
 now() { date -u +%FT%T.%NZ; }
 purge() { client volume purge "$(volume_of "$1")" >/dev/null; }
 
 a_drain_loses_no_commit_and_waits_only_for_the_rest() {
-  local scale name from to since whole unstage stage
+  local scale name from to since whole unpublish unstage stage publish count=0
   for scale in ${SCALES:-28 280}; do
-    name=db$scale
+    name=db$((++count))
     database "$name" "$scale"
     from=$(node_of "$name") to=$(other "$(node_of "$name")")
     app scale "statefulset/$name" --replicas 0 >/dev/null
@@ -105,8 +106,10 @@ a_drain_loses_no_commit_and_waits_only_for_the_rest() {
     drain_with_data "$to" --timeout=$((240 + scale / 3))s
     same "the owner when the drain returns" "$from" "$(volume "data-$name-0" .node)"
     await_database "$name-0"
-    unstage=$(calls "$to" NodeUnstageVolume "$since" | span) stage=$(calls "$from" NodeStageVolume "$since" | span)
-    echo "    $(query "$name-0" "select pg_size_pretty(pg_database_size('postgres'))"): unstage $unstage s, stage $stage s, one pass $whole s"
+    unpublish=$(calls "$to" NodeUnpublishVolume "$since" | span) unstage=$(calls "$to" NodeUnstageVolume "$since" | span)
+    stage=$(calls "$from" NodeStageVolume "$since" | span) publish=$(calls "$from" NodePublishVolume "$since" | span)
+    echo "    $(query "$name-0" "select pg_size_pretty(pg_database_size('postgres'))"): pods waited for unpublish $unpublish s," \
+      "stage $stage s and publish $publish s; unstage $unstage s, one pass $whole s"
     kube uncordon "$to" >/dev/null
     check_bank "$name-0"
     holds "the events" "Normal data-$name-0" "$(events VolumeCopying)"
@@ -114,6 +117,29 @@ a_drain_loses_no_commit_and_waits_only_for_the_rest() {
     remove "statefulset/$name" "pvc/data-$name-0"
     driver_is_up
   done
+}
+
+# Which is why the unstage counts as downtime only as far as it holds up the stage.
+no_pod_waits_for_an_unstage_but_in_its_stage() {
+  local from to since staging holder
+  database held 1
+  from=$(node_of held) to=$(other "$(node_of held)")
+  load_database held-0
+  staging=$(on "$from" findmnt --list --noheadings --output TARGET | grep "$(printf %s "$(volume_of data-held-0)" | sha256sum | cut -d' ' -f1)")
+  # shellcheck disable=SC2016 # The node's shell expands it.
+  holder=$(on "$from" sh -c 'cd "$1" && { sleep 600 >/dev/null 2>&1 & echo $!; }' - "$staging")
+  since=$(now)
+  kube cordon "$from" >/dev/null
+  app delete pod held-0 >/dev/null
+  until_prints "$to" node_of held
+  until_prints 1 has_answered "$to" NodeStageVolume "$since"
+  same "the owner while its unstage fails" "$from" "$(volume data-held-0 .node)"
+  on "$from" kill "$holder"
+  await_database held-0
+  check_bank held-0
+  kube uncordon "$from" >/dev/null
+  purge data-held-0
+  remove statefulset/held pvc/data-held-0
 }
 
 a_class_gives_a_standby_which_a_drain_goes_to() {
@@ -161,5 +187,6 @@ the_standby_of_a_lost_node_is_promoted() {
 
 scenario the_nodes_get_pools_on_xfs
 scenario a_drain_loses_no_commit_and_waits_only_for_the_rest
+scenario no_pod_waits_for_an_unstage_but_in_its_stage
 scenario a_class_gives_a_standby_which_a_drain_goes_to
 scenario the_standby_of_a_lost_node_is_promoted
