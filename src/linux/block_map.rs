@@ -7,6 +7,9 @@ use rangemap::RangeSet;
 const USUAL_GRAIN: u64 = 64 << 10;
 const MOST_RANGES: usize = 1 << 16;
 
+/// Is shown a map while that is being made, with the offset below which it is whole. It may take that part.
+pub type MapProgress<'a> = &'a mut dyn FnMut(&mut BlockMap, u64);
+
 pub struct BlockMap {
     ranges: RangeSet<u64>,
     /// All ranges start and end at multiples of it.
@@ -59,6 +62,12 @@ impl BlockMap {
             self.grain *= 2;
             self.ranges = self.ranges.iter().map(|range| self.down(range.start)..self.up(range.end)).collect();
         }
+    }
+
+    /// Leaves what lies from `end` on.
+    pub fn take_below(&mut self, end: u64) -> Self {
+        let rest = Self { ranges: self.within(self.down(end)..u64::MAX).collect(), grain: self.grain };
+        std::mem::replace(self, rest)
     }
 
     pub fn within(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {

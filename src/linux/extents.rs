@@ -11,13 +11,15 @@ use nix::{
 use rustix::fs::{IFlags, ioctl_ficlone, ioctl_getflags, ioctl_setflags};
 
 use super::{
-    BlockMap,
+    BlockMap, MapProgress,
     image::SECTOR,
     sys::{self, Extent},
 };
 use crate::volume::Bytes;
 
 const ANY_END: u64 = i64::MAX.unsigned_abs();
+/// Mapping so many takes a millisecond or two.
+const EXTENTS_PER_REPORT: usize = 512;
 
 /// Allocates every block below `size`, and leaves the file's length and content as they are.
 ///
@@ -128,17 +130,20 @@ pub fn shared(file: &File) -> nix::Result<Vec<Range<u64>>> {
 }
 
 /// Where two files that nothing writes to may differ, and whether they share any block.
-pub fn differences(files: [&File; 2]) -> nix::Result<(BlockMap, bool)> {
+pub fn differences(files: [&File; 2], progress: MapProgress) -> nix::Result<(BlockMap, bool)> {
     let (mut changed, mut is_any_shared) = (BlockMap::with_grain(SECTOR as u64), false);
     // A balance can give one file's address to the other between two looks, but hardly twice.
-    for _ in 0..if is_on_btrfs(files[0])? { 2 } else { 1 } {
+    for looks_left in (0..if is_on_btrfs(files[0])? { 2 } else { 1 }).rev() {
         // In one thread: two would take turns at XFS's lock on the allocation group, which is far slower.
         let mut maps = files.map(|file| extents(file, 0..ANY_END, true).filter(is_data));
         let (mut current, mut position) = ([maps[0].next().transpose()?, maps[1].next().transpose()?], 0);
         let boundary = |extent: &Extent, position| {
             [extent.in_file.start, extent.in_file.end].into_iter().find(|at| *at > position)
         };
-        while let Some(end) = current.iter().flatten().filter_map(|extent| boundary(extent, position)).min() {
+        for count in 1_usize.. {
+            let Some(end) = current.iter().flatten().filter_map(|extent| boundary(extent, position)).min() else {
+                break;
+            };
             let shift =
                 |extent: &Extent| (!extent.is_opaque).then(|| extent.on_disk.start.wrapping_sub(extent.in_file.start));
             match current.each_ref().map(|extent| extent.as_ref().filter(|extent| extent.in_file.start <= position)) {
@@ -147,6 +152,9 @@ pub fn differences(files: [&File; 2]) -> nix::Result<(BlockMap, bool)> {
                 _ => changed.add(position..end),
             }
             position = end;
+            if looks_left == 0 && is_any_shared && count.is_multiple_of(EXTENTS_PER_REPORT) {
+                progress(&mut changed, position);
+            }
             for (extent, map) in current.iter_mut().zip(&mut maps) {
                 while extent.as_ref().is_some_and(|extent| extent.in_file.end <= position) {
                     *extent = map.next().transpose()?;

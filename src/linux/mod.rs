@@ -34,7 +34,7 @@ pub mod unflushed;
 pub mod wipe;
 
 pub use allocator::WipingAllocator;
-pub use block_map::BlockMap;
+pub use block_map::{BlockMap, MapProgress};
 pub use cgroup::{CgroupName, Unenforceable};
 pub use device::{
     Counters, Device, DeviceNumber, counters, counts_traffic, is_read_only, sector_size, volume_on, whole_devices,

@@ -32,7 +32,7 @@ pub use spec::{Backend, PoolSpec};
 
 use crate::{
     linux::{
-        BlockMap, Device, DeviceTable, LoopStock, SysError,
+        BlockMap, Device, DeviceTable, LoopStock, MapProgress, SysError,
         filesystem::{self, FormatError, UndoFiles},
         image::Image,
         mapper,
@@ -253,7 +253,7 @@ pub trait Views {
     /// Where a snapshot's block digests are kept. They go with it.
     fn digest_file(&self, id: VolumeId) -> PathBuf;
     /// Where two snapshots may differ. `None` unless the blocks that they share tell.
-    fn differences(&self, base: &Volume, target: &Volume) -> Result<Option<BlockMap>, SysError>;
+    fn differences(&self, base: &Volume, target: &Volume, progress: MapProgress) -> Result<Option<BlockMap>, SysError>;
     /// Whether a volume's writes get quicker once this snapshot of it lacks their blocks.
     fn gains_by_trimming(&self, _snapshot: &Volume) -> bool {
         false

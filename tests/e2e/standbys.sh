@@ -82,6 +82,14 @@ calls() {
 span() { awk 'NR == 1 { start = $1 } { end = $2 } END { if (!NR) exit 1; printf "%.2f", end - start }'; }
 has_answered() { calls "$@" | awk 'END { print (NR > 0) }'; }
 now() { date -u +%FT%T.%NZ; }
+# outage POD NODE SINCE: from the last commit until the old pod has stopped on NODE, and until the next server has started.
+outage() {
+  local last stopped started
+  last=$(find "$STATE"/bank.* -name "$1.*" -exec awk '{ printf "%d.%06d\n", $5, $6 }' {} + | sort -n | tail -n 1)
+  stopped=$(calls "$2" NodeUnpublishVolume "$3" | awk 'NR == 1 { print $1 }')
+  started=$(query "$1" 'select extract(epoch from pg_postmaster_start_time())')
+  echo "$last $stopped $started" | awk '{ printf "down for %.2f s, of which the old pod took %.2f s to stop", $3 - $1, $2 - $1 }'
+}
 purge() { client volume purge "$(volume_of "$1")" >/dev/null; }
 
 a_drain_loses_no_commit_and_waits_only_for_the_rest() {
@@ -110,7 +118,15 @@ a_drain_loses_no_commit_and_waits_only_for_the_rest() {
     stage=$(calls "$from" NodeStageVolume "$since" | span) publish=$(calls "$from" NodePublishVolume "$since" | span)
     echo "    $(query "$name-0" "select pg_size_pretty(pg_database_size('postgres'))"): pods waited for unpublish $unpublish s," \
       "stage $stage s and publish $publish s; unstage $unstage s, one pass $whole s"
+    wait
+    echo "    the drain: $(outage "$name-0" "$to" "$since")"
     kube uncordon "$to" >/dev/null
+    load_database "$name-0" 12000
+    since=$(now)
+    app delete pod "$name-0" >/dev/null
+    await_database "$name-0"
+    wait
+    echo "    a restart in place: $(outage "$name-0" "$from" "$since")"
     check_bank "$name-0"
     holds "the events" "Normal data-$name-0" "$(events VolumeCopying)"
     purge "data-$name-0"

@@ -1,6 +1,6 @@
 //! The ranges of a snapshot that hold data, or that differ from an earlier one's. They err only towards more.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use super::{
     Job,
@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     linux::{
-        BlockMap, SysError,
+        BlockMap, MapProgress, SysError,
         image::{Buffer, GRAIN, Image, SECTOR},
     },
     node::{Node, NodeError, OpenPool},
@@ -57,7 +57,7 @@ impl Node {
                 return Err(NodeError::BadOffset { offset: Bytes(start).signed(), size: Some(snapshot.capacity()) });
             }
             let header = snapshot.data_offset();
-            list(node, &job, base, target, start + header.0).map(|changes| changes.after(header))
+            list(node, &job, base, target, start + header.0, &mut |_, _| {}).map(|changes| changes.after(header))
         })
         .await
     }
@@ -69,6 +69,7 @@ pub fn list(
     base: Option<VolumeId>,
     target: VolumeId,
     start: u64,
+    progress: MapProgress,
 ) -> Result<Changes, NodeError> {
     // An id that is not here must leave no trace.
     let find = || Ok::<_, NodeError>((node.ready(target)?, base.map(|id| node.comparable(id)).transpose()?));
@@ -82,19 +83,29 @@ pub fn list(
         Some((_, base)) if base.source != target.origin() => return Err(NodeError::UnrelatedSnapshots),
         Some((_, base)) if base.id == target.id => BlockMap::default(),
         Some((its_pool, base)) => {
+            // Looked at after the mapping, since it may have been trimmed meanwhile.
+            let add_trimmed = |ranges: &mut BlockMap, span: Range<u64>| {
+                if let State::Trimmed(lacking) = node.comparable(base.id)?.1.state() {
+                    lacking.overlapping(span).for_each(|range| ranges.add(range.clone()));
+                }
+                Ok::<_, NodeError>(())
+            };
+            let mut shown = 0;
+            let mut show = |ranges: &mut BlockMap, end| {
+                if add_trimmed(ranges, shown..end).is_ok() {
+                    shown = end;
+                    progress(ranges, end);
+                }
+            };
             let by_sharing = pool
                 .views()
-                .differences(&base, &target)
+                .differences(&base, &target, &mut show)
                 .inspect_err(|error| tracing::warn!(%error, "the snapshots are compared by content"));
             let mut ranges = match by_sharing.unwrap_or_default() {
                 Some(ranges) => ranges,
                 None => compare(job, &mut [Snapshot::open(&its_pool, &base)?, Snapshot::open(&pool, &target)?], start)?,
             };
-            // Looked at last, since it may have been trimmed meanwhile.
-            if let State::Trimmed(lacking) = node.comparable(base.id)?.1.state() {
-                lacking.iter().for_each(|range| ranges.add(range.clone()));
-            }
-            ranges
+            add_trimmed(&mut ranges, 0..u64::MAX).map(|()| ranges)?
         }
     };
     // The target may have been trimmed too.

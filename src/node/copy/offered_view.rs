@@ -1,8 +1,9 @@
 //! Reads an offer: all of it, or what differs from an earlier snapshot or from another node's digests.
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc, thread};
 
 use nix::errno::Errno;
+use tokio::sync::mpsc;
 
 use super::{
     Job, Offer, Piece, Sink, View, changes,
@@ -12,7 +13,7 @@ use super::{
 };
 use crate::{
     linux::{
-        BlockMap,
+        BlockMap, Doing,
         image::{self, Buffer, Image, LARGEST_IO},
     },
     node::{Node, NodeError, OpenPool},
@@ -54,19 +55,45 @@ impl OfferedView<'_> {
         survey: &mut Survey,
         sink: Sink,
     ) -> Result<(), NodeError> {
-        let changed = changes::list(self.node, self.job, Some(base), self.offer.id, range.start)?.ranges;
-        let is_trimmed = self.node.comparable(base)?.1.state().is_trimmed();
-        let mut reader =
-            Reader { view: self, image, changed, batch: Vec::new(), buffer: Buffer::contiguous()?, data: 0..0 };
+        let mut reader = Reader { view: self, image, batch: Vec::new(), buffer: Buffer::contiguous()?, data: 0..0 };
         let mut position = range.start;
-        for (offset, before) in hot.known_in(range.clone()).filter(|_| is_trimmed) {
-            reader.read(position..offset, &mut survey.counting(sink))?;
-            position = offset + STEP;
-            let bytes = image.read(offset..position, &mut reader.buffer)?;
-            self.expect_unchanged().and_then(|_| survey.compare(offset, before, bytes, sink))?;
-            sink(Piece::Data(position, &[]))?;
-        }
-        reader.read(position..range.end, &mut survey.counting(sink))
+        self.list_in_parts(base, range.start, |changed, end| {
+            let (end, is_trimmed) =
+                (end.clamp(position, range.end), self.node.comparable(base)?.1.state().is_trimmed());
+            for (offset, before) in hot.known_in(position..end).filter(|_| is_trimmed) {
+                reader.read(&changed, position..offset, &mut survey.counting(sink))?;
+                position = offset + STEP;
+                let bytes = image.read(offset..position, &mut reader.buffer)?;
+                self.expect_unchanged().and_then(|_| survey.compare(offset, before, bytes, sink))?;
+                sink(Piece::Data(position, &[]))?;
+            }
+            reader.read(&changed, std::mem::replace(&mut position, end)..end, &mut survey.counting(sink))
+        })
+    }
+
+    /// Gives `take` the changes up to one offset after another, while a thread lists the rest.
+    fn list_in_parts(
+        &self,
+        base: VolumeId,
+        start: u64,
+        mut take: impl FnMut(BlockMap, u64) -> Result<(), NodeError>,
+    ) -> Result<(), NodeError> {
+        let (node, job, target, span) = (self.node, self.job, self.offer.id, tracing::Span::current());
+        let (parts, mut listed) = mpsc::channel(1);
+        // It never waits for `take`, which would keep the base in use. Its next part is then larger.
+        let mut progress = move |changed: &mut BlockMap, end: u64| {
+            let end = end / STEP * STEP;
+            let _ = parts.try_reserve().map(|room| room.send((changed.take_below(end), end)));
+        };
+        thread::scope(|scope| {
+            let list = move || span.in_scope(|| changes::list(node, job, Some(base), target, start, &mut progress));
+            let listing = thread::Builder::new()
+                .name("list".into())
+                .spawn_scoped(scope, list)
+                .doing(|| "start a thread".into())?;
+            std::iter::from_fn(|| listed.blocking_recv()).try_for_each(|(changed, end)| take(changed, end))?;
+            take(listing.join().map_err(|_| NodeError::Interrupted)??.ranges, u64::MAX)
+        })
     }
 }
 
@@ -74,7 +101,6 @@ impl OfferedView<'_> {
 struct Reader<'a> {
     view: &'a OfferedView<'a>,
     image: &'a Image,
-    changed: BlockMap,
     /// They are read at once, since a database's are small and scattered.
     batch: Vec<Range<u64>>,
     buffer: Buffer,
@@ -83,8 +109,8 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    fn read(&mut self, range: Range<u64>, sink: Sink) -> Result<(), NodeError> {
-        let (Self { view, image, changed, batch, buffer, data }, mut length) = (self, 0);
+    fn read(&mut self, changed: &BlockMap, range: Range<u64>, sink: Sink) -> Result<(), NodeError> {
+        let (Self { view, image, batch, buffer, data }, mut length) = (self, 0);
         let mut give = |batch: &mut Vec<Range<u64>>, sink: Sink| {
             let parts = image::scatter(batch, image.read_scattered(batch, buffer)?).ok_or(NodeError::Interrupted)?;
             view.expect_unchanged()?;

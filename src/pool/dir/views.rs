@@ -6,7 +6,7 @@ use rangemap::RangeSet;
 
 use super::{DATA, DirPool, VIEWS, classify, origin};
 use crate::{
-    linux::{BlockMap, Doing, SysError, extents, image::Image},
+    linux::{BlockMap, Doing, MapProgress, SysError, extents, image::Image},
     pool::{Cut, Ledger, PoolError, Views},
     volume::{Bytes, Provisioning, Version, Volume, VolumeId},
 };
@@ -49,9 +49,10 @@ impl Views for DirPool {
         self.file(id, "digests")
     }
 
-    fn differences(&self, base: &Volume, target: &Volume) -> Result<Option<BlockMap>, SysError> {
+    fn differences(&self, base: &Volume, target: &Volume, progress: MapProgress) -> Result<Option<BlockMap>, SysError> {
         let (earlier, later) = (self.open(base.id, false)?, self.open(target.id, false)?);
-        let (changed, is_any_shared) = extents::differences([&earlier.file, &later.file]).at("map", &later.path)?;
+        let (changed, is_any_shared) =
+            extents::differences([&earlier.file, &later.file], progress).at("map", &later.path)?;
         // The maps of two copies tell nothing, but a trimmed base may just have given up all that it shared.
         Ok((is_any_shared || base.state().is_trimmed()).then_some(changed))
     }

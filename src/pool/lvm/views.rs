@@ -4,7 +4,7 @@ use std::{path::PathBuf, sync::Arc, time::Instant};
 
 use super::{LvmPool, tags};
 use crate::{
-    linux::{BlockMap, Device, SysError, filesystem, image::Image, thin_map},
+    linux::{BlockMap, Device, MapProgress, SysError, filesystem, image::Image, thin_map},
     pool::{Cut, Hold, Ledger, PoolError, Prepare, Steps, Views, least_overwrite_room},
     volume::{AccessType, Bytes, Filesystem, Provisioning, Version, Volume, VolumeId},
 };
@@ -78,7 +78,7 @@ impl Views for LvmPool {
         self.group.dir.join(format!("{id}.digests"))
     }
 
-    fn differences(&self, base: &Volume, target: &Volume) -> Result<Option<BlockMap>, SysError> {
+    fn differences(&self, base: &Volume, target: &Volume, _: MapProgress) -> Result<Option<BlockMap>, SysError> {
         // One that was copied has digests, and shares nothing.
         if !is_thin(base) || !is_thin(target) || self.digest_file(target.id).exists() {
             return Ok(None);

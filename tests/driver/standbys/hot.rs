@@ -114,3 +114,23 @@ fn a_controller_that_lags_costs_no_base_and_a_standby_that_lags_gets_a_new_snaps
     refused(a.round(&at.id, b), Unavailable, &["has served another standby"]);
     assert_eq!(round(&agents, &at), 1.0);
 }
+
+/// So many that the first are sent while the last are still being listed.
+#[test]
+fn thousands_of_scattered_changes_reach_the_standby_and_no_more() {
+    let mut agents = on_xfs("");
+    let (a, spec) = (&agents[0], with_standby("block", 64 * MI).with("provisioning", "thin"));
+    let at = a.use_volume(&spec, &a.create_unpinned(&spec).unwrap());
+    write_noise(&at.target, 0, 64 * MI, 0);
+    (0..5).for_each(|_| _ = round(&agents, &at));
+    let hot = [1, 30, 62];
+    hot.into_iter().for_each(|mebibyte| write_noise(&at.target, mebibyte * MI, MI, 1));
+    assert_eq!((round(&agents, &at), shared(a, &at.id)), (3.0, 61));
+
+    let file = format!("--filename={}", text(&at.target));
+    run("fio", &["--name=gaps", "--rw=write:28k", "--bs=4k", "--direct=1", "--io_size=8M", &file]);
+    // Both files then have a hole there, and with no digests only the base's record tells of the change.
+    hot.into_iter().for_each(|mebibyte| discard(&at.target, mebibyte * MI));
+    agents[0].crash_and_restart();
+    assert_eq!(round(&agents, &at), 61.0 / 8.0);
+}

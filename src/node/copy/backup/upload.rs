@@ -111,7 +111,8 @@ impl Node {
         }
         let differences = |base: Arc<Volume>| {
             let _reading = self.jobs.read(base.id, job);
-            let found = self.ready(base.id).and_then(|_| Ok(pool.views().differences(&base, &snapshot)?));
+            let found =
+                self.ready(base.id).and_then(|_| Ok(pool.views().differences(&base, &snapshot, &mut |_, _| {})?));
             found.inspect_err(|error| tracing::warn!(%error, "all of the snapshot is read")).ok().flatten()
         };
         let changed = base.filter(|base| upload.parent() == Some(Version::of(base.id))).and_then(differences);
