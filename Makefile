@@ -108,12 +108,14 @@ bench: guest-tools api-server s3-server released
 	cargo $(CARGO_AS_ROOT) bench --locked --bench compare --bench scale --bench copies --bench changes --bench backups --bench database --bench standby --bench admission --bench first_release
 ifdef DISK
 	DISK=$(DISK) cargo $(CARGO_AS_ROOT) bench --locked --bench lvm --bench mapping --bench encryption --bench topolvm
+	BERTH_TEST_POOL=lvm cargo $(CARGO_AS_ROOT) bench --locked --bench first_release
 else
 	DISKS="4G 24G" TIMEOUT=7200 tests/guest/boot.sh "set -e; busybox ip link set lo up; export PATH='$$PATH'; \
 	  DISK=/dev/disk0 TMPDIR=/run $$($(call BUILT,bench --bench lvm,lvm)); \
 	  mkfs.ext4 -q /dev/disk1; mount --mkdir /dev/disk1 /run/scratch; export TMPDIR=/run/scratch; \
 	  $$($(call BUILT,bench --bench mapping,mapping)); $$($(call BUILT,bench --bench encryption,encryption)); \
-	  $$($(call BUILT,bench --bench topolvm,topolvm))"
+	  $$($(call BUILT,bench --bench topolvm,topolvm)); \
+	  BERTH_RELEASED=$(BERTH_RELEASED) BERTH_TEST_POOL=lvm $$($(call BUILT,bench --bench first_release,first_release))"
 endif
 
 dist: dist-plugin

@@ -1,4 +1,6 @@
 //! This build beside the first release, in turns, on what that release's manual has figures for.
+//!
+//! With BERTH_TEST_POOL=lvm it measures lvm pools instead, which needs device-mapper.
 
 #[path = "../tests/support/mod.rs"]
 mod support;
@@ -85,6 +87,10 @@ fn many_agents() {
     });
 }
 
+fn admission() {
+    compare(["admission, ms", "its 99th percentile, ms"], 11, &mut both(Webhook::start), |it| it.admit(2000, 2));
+}
+
 fn pause() {
     for (pool, data) in [("xfs", 8), ("btrfs", 8), ("ext4", 1)] {
         let mut sides = both(|program| {
@@ -121,13 +127,49 @@ fn data_path() {
     compare_io(&cgroup, &volumes[0].target, "first", &volumes[1].target, &[]);
 }
 
+/// From an lvm pool on loop devices to a dir pool.
+fn lvm() {
+    let mut sides = both(|program| {
+        let sandbox = Arc::new(Sandbox::new());
+        let pools = [sandbox.lvm_pool_flag(",assumeClean=true"), "default=dir:b,overcommit=100".into()];
+        cluster_with(program, &sandbox, pools)
+    });
+    for (provisioning, kind) in LVM_SOURCES {
+        let mut sources = sides.each_ref().map(|([node, _], controller)| {
+            await_clean(node);
+            let at = node.provide(&Spec::new("source", kind, 3 * GI).with("provisioning", provisioning));
+            write_much(&at.target, 16, 1).unwrap();
+            node.unmount(&at);
+            (at.id, controller)
+        });
+        let name = format!("lvm, {provisioning} {kind}: 16 MiB out of 3 GiB, ms");
+        compare([&name], 3, &mut sources, |(id, controller)| {
+            [copy_to_b(controller, Spec::new("copy", kind, 0).with("provisioning", "thin"), id)]
+        });
+        sources.iter().for_each(|(id, controller)| controller.delete(id).unwrap());
+    }
+    for ([node, _], _) in &sides {
+        await_clean(node);
+        (0..100).for_each(|index| drop(node.create(&Spec::new(&index.to_string(), "block", 16 * MI)).unwrap()));
+    }
+    compare(["lvm, 100 volumes: block create, ms", "ext4 create, ms"], 11, &mut sides, |([node, _], _)| {
+        let name = node.ids().len();
+        ["block", "ext4"]
+            .map(|kind| timed(|| node.create(&Spec::new(&format!("{kind}{name}"), kind, 16 * MI)).unwrap()).0)
+    });
+}
+
 fn main() {
     println!("\n{:54} median of     Berth  first release   ratio", "");
+    if std::env::var("BERTH_TEST_POOL").is_ok_and(|kind| kind == "lvm") {
+        return lvm();
+    }
     run_parts(&[
         ("provisioning", &provisioning),
         ("calls", &calls),
         ("volumes", &many_volumes),
         ("agents", &many_agents),
+        ("admission", &admission),
         ("pause", &pause),
         ("transfer", &transfer),
         ("io", &data_path),

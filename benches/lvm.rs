@@ -81,9 +81,7 @@ fn transfers(berth: &Server, address: &str, mebibytes: u8) {
     let peers = ["controller", "--tls-dir", "tls/controller", "--peer", address, "--peer", &other];
     let controller = Server::launch(&berth.sandbox, "controller", &peers);
     println!("\ntransfer of {mebibytes} MiB, median of 3     from 300 MiB, ms   from 3 GiB, ms   ratio");
-    for (provisioning, kind) in
-        [("thin", "block"), ("thick", "ext4"), ("thick", "xfs"), ("thick", "btrfs"), ("thick", "block")]
-    {
+    for (provisioning, kind) in LVM_SOURCES {
         let [small, large] = [300 * MI, 3 * GI].map(|size| {
             await_clean(berth);
             let source = berth.provide(&Spec::new("source", kind, size).with("provisioning", provisioning));
@@ -102,12 +100,6 @@ fn transfers(berth: &Server, address: &str, mebibytes: u8) {
             time
         });
         println!("  {:38}{small:13.0}{large:17.0}{:8.2}", format!("{provisioning} {kind}"), large / small);
-    }
-}
-
-fn await_clean(berth: &Server) {
-    while berth.json(&["pool", "list"])[0]["uncleanBytes"] != 0 {
-        std::thread::sleep(std::time::Duration::from_secs(1));
     }
 }
 

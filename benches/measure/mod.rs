@@ -3,6 +3,7 @@
 
 mod servers;
 mod simulated_agents;
+mod webhook;
 
 use std::{
     fs::File,
@@ -15,6 +16,7 @@ use std::{
 
 pub use servers::*;
 pub use simulated_agents::*;
+pub use webhook::*;
 
 use crate::support::{Cgroup, Mounted, Sandbox, Server, run, text};
 

@@ -11,6 +11,9 @@ use std::{
 use super::{milliseconds, timed};
 use crate::support::*;
 
+/// The provisioning and the kind of each volume that an lvm pool reads in another way.
+pub const LVM_SOURCES: [(&str, &str); 5] =
+    [("thin", "block"), ("thick", "ext4"), ("thick", "xfs"), ("thick", "btrfs"), ("thick", "block")];
 const IDLE: Duration = Duration::from_secs(60);
 
 pub fn first_release() -> &'static str {
@@ -26,19 +29,28 @@ pub fn launch(program: &'static str, sandbox: &Arc<Sandbox>, name: &str, args: &
 
 /// The nodes `a` and `b` with their pools in `pools`, and their controller.
 pub fn cluster(program: &'static str, sandbox: &Arc<Sandbox>) -> ([Server; 2], Server) {
+    cluster_with(program, sandbox, ["a", "b"].map(|id| format!("default=dir:pools/{id},overcommit=100")))
+}
+
+pub fn cluster_with(program: &'static str, sandbox: &Arc<Sandbox>, pools: [String; 2]) -> ([Server; 2], Server) {
     run(program, &["certs", text(&sandbox.path("tls"))]);
     let addresses = [new_address(), new_address()];
-    let nodes = [("a", &addresses[0]), ("b", &addresses[1])].map(|(id, address)| {
-        let pool = format!("default=dir:pools/{id},overcommit=100");
+    let nodes = [("a", &addresses[0], &pools[0]), ("b", &addresses[1], &pools[1])].map(|(id, address, pool)| {
         launch(
             program,
             sandbox,
             id,
-            &["node", "--node-id", id, "--pool", &pool, "--listen", address, "--tls-dir", "tls/node"],
+            &["node", "--node-id", id, "--pool", pool, "--listen", address, "--tls-dir", "tls/node"],
         )
     });
     let flags = ["controller", "--tls-dir", "tls/controller", "--peer", &addresses.join(",")];
     (nodes, launch(program, sandbox, "controller", &flags))
+}
+
+pub fn await_clean(berth: &Server) {
+    while berth.json(&["pool", "list"])[0]["uncleanBytes"] != 0 {
+        thread::sleep(Duration::from_secs(1));
+    }
 }
 
 /// Half of them are thin.
