@@ -9,7 +9,7 @@ use std::{
 use nix::{errno::Errno, libc};
 use parking_lot::Mutex;
 
-use super::{MOVED, SCRATCH, VOLUMES, spare::SPARE};
+use super::{MOVED, SCRATCH, VOLUMES, spare::SPARE, spare_room::SPARE_ROOM};
 use crate::{
     linux::{Doing, SysError, durable, image},
     pool::{
@@ -106,7 +106,7 @@ fn is_failure(error: &SysError) -> bool {
 fn expect_nothing_foreign(root: &Path) -> Result<(), OpenError> {
     for entry in fs::read_dir(root).at("list", root)? {
         let entry = entry.at("list", root)?.file_name();
-        if !["lost+found", VOLUMES, SCRATCH, MOVED, SPARE, "pool.json.next", "record.spare.next"]
+        if !["lost+found", VOLUMES, SCRATCH, MOVED, SPARE, SPARE_ROOM, "pool.json.next", "record.spare.next"]
             .iter()
             .any(|ours| entry == *ours)
         {

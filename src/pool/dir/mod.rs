@@ -10,6 +10,7 @@ mod origin;
 mod reflink;
 mod sharing;
 mod spare;
+mod spare_room;
 mod views;
 
 use std::{
@@ -26,6 +27,7 @@ use origin::Origins;
 pub use sharing::Debts;
 use sharing::Sharing;
 use spare::SpareRecord;
+use spare_room::SpareRoom;
 
 use super::{
     COPY_UNDER_WAY, Condition, Damage, Disks, Footprint, Hold, Host, OpenError, PoolError, PoolSpec, Prepare, Records,
@@ -52,6 +54,7 @@ pub struct DirPool {
     sharing: Arc<Sharing>,
     origins: Origins,
     spare: SpareRecord,
+    spare_room: SpareRoom,
     thick_may_share: bool,
     is_on_btrfs: bool,
 }
@@ -65,6 +68,7 @@ impl DirPool {
             sharing: host.debts.open(root)?,
             origins: Origins::default(),
             spare: SpareRecord::prepare(root),
+            spare_room: SpareRoom::prepare(root),
             thick_may_share: spec.thick_may_share(),
             is_on_btrfs: extents::is_on_btrfs(&File::open(root).at("open", root)?).at("inspect", root)?,
         };
@@ -256,7 +260,7 @@ impl Disks for DirPool {
         let bytes = |blocks: u64| Bytes(blocks.saturating_mul(stats.fragment_size()));
         let total = bytes(stats.blocks());
         // Records need room, and so do the extent trees that grow as thick volumes are written.
-        let headroom = Bytes(total.0 / 1000).max(Bytes::mebi(16));
+        let headroom = Bytes(total.0 / 1000).max(Bytes::mebi(16)).minus(self.spare_room.held());
         let (available, debt) = (bytes(stats.blocks_available()), self.host.debts.on_filesystem_of(&self.sharing));
         let free = available.minus(headroom).minus(debt);
         Ok(Space {
@@ -310,7 +314,7 @@ impl Records for DirPool {
     fn rename(&self, from: VolumeId, to: VolumeId) -> Result<(), SysError> {
         let (old, new, _unseen) = (self.dir(VOLUMES, from), self.dir(VOLUMES, to), self.sharing.begin());
         self.sharing.rename(from, to, self.footprint(from).unwrap_or_default().allocated);
-        fs::rename(&old, &new).at("move", &old)?;
+        self.spare_room.lend_to(|| fs::rename(&old, &new).at("move", &old))?;
         durable::sync_parent(&new).inspect_err(|_| drop(fs::rename(&new, &old)))
     }
 
@@ -320,8 +324,10 @@ impl Records for DirPool {
 
     fn set_forwarding(&self, id: VolumeId, to: Option<&Owner>) -> Result<(), SysError> {
         let Some(to) = to else { return durable::remove(&self.dir(MOVED, id)) };
-        durable::create_dir(&self.root.join(MOVED))?;
-        durable::replace(&self.dir(MOVED, id), &record::encode(to)?)
+        self.spare_room.lend_to(|| {
+            durable::create_dir(&self.root.join(MOVED))?;
+            durable::replace(&self.dir(MOVED, id), &record::encode(to)?)
+        })
     }
 
     fn create(&self, volume: &mut Volume, hold: &Hold, prepare: Option<Prepare>) -> Result<(), PoolError> {
@@ -339,7 +345,7 @@ impl Records for DirPool {
         let dir = self.dir(VOLUMES, id);
         // A retry after a failed flush finds the directory gone.
         if dir.try_exists().at("inspect", &dir)? {
-            fs::rename(&dir, self.dir(SCRATCH, id)).at("move", &dir)?;
+            self.spare_room.lend_to(|| fs::rename(&dir, self.dir(SCRATCH, id)).at("move", &dir))?;
         }
         durable::sync_parent(&dir)?;
         if self.sharing.includes(id) {
@@ -347,6 +353,7 @@ impl Records for DirPool {
             self.sharing.outdate();
         }
         self.discard_scratch(id);
+        self.spare_room.refill();
         Ok(())
     }
 }

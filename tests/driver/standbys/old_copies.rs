@@ -80,3 +80,30 @@ fn only_the_copy_for_a_move_is_given_up_when_nobody_asks() {
     b.json(&["volume", "purge", &standby_id(&kept)]);
     assert_eq!((b.inventory().unwrap()[2].len(), b.on_disk_count()), (1, 1));
 }
+
+/// Which is when one most wants to move a volume away.
+#[test]
+fn volumes_leave_a_pool_that_is_full_to_the_brim() {
+    for filesystem in ["xfs", "ext4", "btrfs"] {
+        let [mut a, b] = Agent::pair_on(filesystem, 512 * MI, "");
+        let volumes = ["data", "log"].map(|name| {
+            let spec = Spec::new(name, "block", 8 * MI);
+            let id = a.create_unpinned(&spec).unwrap();
+            (write(&a, &spec, &id, 0, 8 * MI, 1), id)
+        });
+        fill_to_the_brim(&a.path("pool/ballast"));
+        for (expected, id) in &volumes {
+            a.hand_over(id, 1, &b).unwrap_or_else(|status| panic!("{filesystem}: {status}"));
+            assert!(b.bytes_of(id) == *expected);
+        }
+        let knows_the_owner =
+            |a: &Agent| volumes.iter().for_each(|(_, id)| refused(a.delete(id), Unavailable, &["moved"]));
+        a.crash_and_restart();
+        knows_the_owner(&a);
+        let [.., trash] = a.inventory().unwrap();
+        trash.iter().for_each(|old| a.purge(&old.id).unwrap());
+        a.crash_and_restart();
+        knows_the_owner(&a);
+        assert_eq!((trash.len(), a.on_disk_count()), (2, 0));
+    }
+}
