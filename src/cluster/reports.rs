@@ -172,6 +172,10 @@ impl VolumeReport {
         self.progress().is_none()
     }
 
+    pub fn lacks_room(&self) -> bool {
+        self.problems.reasons.contains(&Reason::PoolFull.into())
+    }
+
     /// A snapshot that will never be whole.
     pub fn has_failed(&self) -> bool {
         self.is_whole() && self.problems.reasons.contains(&Reason::CopyStopped.into())

@@ -163,7 +163,9 @@ impl Search<'_> {
         let is_there = |host: &Host| !host.is_out_of_service() && !placer.owners.losses.is_long_silent(&host.location);
         let holders = loads.iter().flat_map(|load| &load.standbys).filter_map(|(node, _)| placer.caches.host_at(node));
         let holders: Vec<_> = holders.filter(|host| host.location != self.home.location && is_there(host)).collect();
-        let well_placed: Vec<_> = holders.iter().filter(|host| rank(host) == (true, true, true)).cloned().collect();
+        let is_full = |host: &Arc<Host>| loads.iter().any(|load| load.full.contains(&host.location));
+        let is_well_placed = |host: &&Arc<Host>| rank(host) == (true, true, true) && !is_full(host);
+        let well_placed: Vec<_> = holders.iter().filter(is_well_placed).cloned().collect();
         if let Ok(node) = self.best(&well_placed, |_| ()) {
             return Ok(node);
         }
@@ -179,6 +181,8 @@ impl Search<'_> {
             directory.makes_rounds(node) && !directory.has_old_copy(owned, node)
         };
         let hosts: Vec<_> = hosts.iter().filter(|host| is_there(host) && can_follow(&host.location)).cloned().collect();
-        self.best(&hosts, rank)
+        // A standby that cannot be brought forward is no reason to stay. Only more room is one to leave, so it comes to rest.
+        let room = |host: &Host| placer.room_after(&host.location, loads).ok().filter(|_| holders.iter().any(is_full));
+        self.best(&hosts, |host| (rank(host), room(host)))
     }
 }

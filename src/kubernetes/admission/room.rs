@@ -19,6 +19,8 @@ pub(super) struct Load {
     set_aside: Vec<(Location, Bytes)>,
     /// With the time of each one's data.
     pub standbys: Vec<(Location, Option<u64>)>,
+    /// Those of their nodes that had no room for the last round.
+    pub full: Vec<Location>,
     pub move_to: Option<Location>,
     pub passed_over: Option<Location>,
 }
@@ -88,6 +90,7 @@ impl Placer {
         Load {
             set_aside: set_aside.collect(),
             standbys: standbys.iter().map(|it| (it.holder.clone(), it.point_unix_nanos)).collect(),
+            full: standbys.iter().filter(|it| it.lacks_room()).map(|it| it.holder.clone()).collect(),
             move_to: pv.move_to.clone().filter(|node| Some(node) != owner.as_ref()),
             passed_over: pv.passed_over.clone(),
             owner,

@@ -27,6 +27,7 @@ struct Activity {
     filler: Option<Job>,
     /// Why the last filler stopped short.
     failure: Option<String>,
+    lacked_room: bool,
     /// That failure, if going on could not get past it.
     refusal: Option<NodeError>,
     readers: Vec<Arc<Job>>,
@@ -159,6 +160,7 @@ impl Jobs {
     pub(super) fn end(&self, id: VolumeId, failure: Option<&NodeError>) {
         self.edit(id, |activity| {
             (activity.filler, activity.failure) = (None, failure.map(ToString::to_string));
+            activity.lacked_room = matches!(failure, Some(NodeError::NoRoom { .. }));
             activity.refusal = failure.and_then(NodeError::as_final_for_copy);
         });
         self.ended.notify_all();
@@ -175,6 +177,11 @@ impl Jobs {
 
     pub fn failure(&self, id: VolumeId) -> Option<String> {
         self.all.lock().get(&id)?.failure.clone()
+    }
+
+    /// Whether that was why its last filler stopped.
+    pub fn lacked_room(&self, id: VolumeId) -> bool {
+        self.holds(id, |activity| activity.lacked_room)
     }
 
     pub fn is_hopeless(&self, id: VolumeId) -> bool {

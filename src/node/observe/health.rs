@@ -40,6 +40,9 @@ impl Node {
     pub fn problem_at_rest(&self, pool: &OpenPool, volume: &Volume) -> Option<Problem> {
         let copy_failure = || match volume.state() {
             State::Failed(why) => Some(Reason::CopyStopped.because(NodeError::SnapshotFailed(why.clone()))),
+            State::Standby(..) if self.jobs.lacked_room(volume.id) => {
+                self.jobs.failure(volume.id).map(|why| Reason::PoolFull.because(why))
+            }
             _ => self.jobs.failure(volume.id).map(|why| Reason::CopyStopped.because(why)),
         };
         let damage = || {

@@ -283,3 +283,16 @@ fn one_whose_disk_has_failed_is_made_anew() {
     eventually("c has one", is_on_c);
     assert_data(&lab.standby_file(2, &volume.1), 1);
 }
+
+#[test]
+fn one_with_no_room_for_its_rounds_goes_to_a_node_with_more() {
+    let lab = Lab::on_xfs(&["64Mi", "5Mi", "64Mi"], &[]);
+    lab.cordon("c", true);
+    let volume = lab.provision_with_standby("durability", "b");
+    lab.cordon("c", false);
+    let at = lab.mount(0, &volume);
+    write_much(&at.target, 4, 3).unwrap();
+    lab.controller.modify(&volume.1, &[("standbyEvery", "2h")]).unwrap();
+    lab.await_standbys(&["c"]);
+    assert!(std::fs::read(lab.standby_file(2, &volume.1)).unwrap() == std::fs::read(&at.target).unwrap());
+}
