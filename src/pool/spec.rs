@@ -6,7 +6,8 @@ use super::Tools;
 use super::disk_rule::DiskRule;
 use crate::volume::{Bytes, Limit, LimitKind, PoolName, Quoted, did_you_mean, parse_count, parse_quantity, warnings};
 
-const OPTIONS: [&str; 7] = ["size", "overcommit", "maxIops", "maxThroughput", "stripes", "assumeClean", "shareBlocks"];
+const OPTIONS: [&str; 8] =
+    ["size", "overcommit", "maxIops", "maxThroughput", "stripes", "assumeClean", "shareBlocks", "defragment"];
 const LONGEST_GROUP_NAME: usize = 48;
 /// LVM's shell takes 64 words to a command.
 pub const MOST_STRIPES: usize = 32;
@@ -89,6 +90,8 @@ pub struct PoolSpec {
     pub max_iops: Limit,
     pub max_throughput: Limit,
     share_blocks: bool,
+    /// Whether a volume that rounds have fragmented is rewritten.
+    pub defragment: bool,
     /// About options that are taken as written, and were probably not meant so.
     pub warnings: Vec<String>,
 }
@@ -121,6 +124,7 @@ impl PoolSpec {
             max_iops: None,
             max_throughput: None,
             share_blocks: true,
+            defragment: true,
             warnings: Vec::new(),
         }
     }
@@ -154,8 +158,11 @@ impl PoolSpec {
                 self.overcommit_percent =
                     percent.ok_or_else(|| bad("it must be a number from 1 up, with at most two decimals".into()))?;
             }
-            "shareBlocks" if matches!(self.backend, Backend::Dir(_)) => self.share_blocks = switch()?,
-            "shareBlocks" => return Err(bad("it is for dir pools only".into())),
+            "shareBlocks" | "defragment" if !matches!(self.backend, Backend::Dir(_)) => {
+                return Err(bad("it is for dir pools only".into()));
+            }
+            "shareBlocks" => self.share_blocks = switch()?,
+            "defragment" => self.defragment = switch()?,
             "stripes" | "assumeClean" => {
                 let Backend::Lvm(group) = &mut self.backend else { return Err(bad("it is for lvm pools only".into())) };
                 if key == "stripes" {
@@ -242,6 +249,7 @@ mod tests {
             ("a=lvm:vg other", "volume group"),
             ("a=lvm:vg,assumeClean=perhaps", "true or false"),
             ("a=dir:/x,stripes=2", "lvm pools only"),
+            ("a=lvm:vg,defragment=false", "dir pools only"),
             ("a=dir:/x,size=0", "above zero"),
             ("a=dir:/x,overcommit=0.5", "from 1 up"),
             ("a=dir:/x,overcommit=NaN", "from 1 up"),

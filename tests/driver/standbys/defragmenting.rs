@@ -57,6 +57,18 @@ fn the_worst_parts_come_first_and_stay_shared_with_the_base() {
 }
 
 #[test]
+fn nothing_is_rewritten_in_a_pool_that_forbids_it_or_while_no_pod_uses_it() {
+    for options in [",defragment=False", ""] {
+        let agents = on_xfs(options);
+        let (at, [a, b]) = (followed(&agents, 4 * MI), &agents);
+        scatter(&at, 1, 30);
+        options.is_empty().then(|| a.unmount(&at));
+        a.round(&at.id, b).unwrap();
+        assert!(joined(a) == 0.0 && extent_count(&a.file(&at.id, "data.img")) > 60, "{options}");
+    }
+}
+
+#[test]
 fn a_part_with_a_hole_is_left_alone() {
     let ([a, b], spec) = (on_xfs(""), with_standby("block", 4 * MI).with("provisioning", "thin"));
     let at = a.use_volume(&spec, &a.create_unpinned(&spec).unwrap());

@@ -18,7 +18,7 @@ impl Node {
             let ((pool, volume), uses) = (node.ready(id)?, node.uses.of(id).len());
             let most = volume.settings.standby_seconds.saturating_mul(MEBIBYTES_PER_SECOND).min(MOST_MEBIBYTES);
             let goes_on = || !node.stopping.is_cancelled() && node.uses.of(id).len() >= uses.max(1);
-            if most > 0 && goes_on() {
+            if pool.spec.defragment && most > 0 && goes_on() {
                 pool.expect_no_fault()?;
                 let joined =
                     pool.views().defragment(&base, most.try_into().unwrap_or_default(), &pool.ledger, &goes_on)?;
