@@ -22,8 +22,9 @@ impl Node {
     pub(super) async fn tend_growth(self: Arc<Self>) {
         loop {
             tokio::time::sleep(PAUSE).await;
-            let all = self.pools.last_opened().flat_map(|it| it.records(VolumeId::starting_at(IdType::Volume, None)));
-            let asking = all.filter(|it| it.settings.growth.is_on() && it.claim.is_none());
+            let all = self.pools.last_opened().flat_map(|it| it.tended_records());
+            let asking =
+                all.filter(|it| it.id.id_type() == IdType::Volume && it.settings.growth.is_on() && it.claim.is_none());
             for id in asking.map(|volume| volume.id) {
                 let node = self.clone();
                 // Each by itself, so that one that hangs holds up no other.

@@ -38,7 +38,7 @@ impl Node {
 
     async fn do_chores(self: &Arc<Self>, is_wanted: fn(Chore) -> bool) {
         let pools = self.pools.last_opened().filter(|pool| pool.expect_no_fault().is_ok());
-        let records = pools.flat_map(|pool| pool.records(..));
+        let records = pools.flat_map(|pool| pool.tended_records());
         let due = records.filter_map(|volume| Some((self.chore_for(&volume).filter(|it| is_wanted(*it))?, volume)));
         for (chore, volume) in due.collect::<Vec<_>>() {
             let (id, group) = (volume.id, volume.group.as_ref().map(|group| group.id));

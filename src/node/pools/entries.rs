@@ -33,6 +33,8 @@ pub struct Entries {
     counts: HashMap<IdType, usize>,
     /// By the digest of their group's name.
     members: BTreeSet<(Digest, VolumeId)>,
+    /// Those that background work looks at, so that an idle node costs no more with more volumes.
+    tended: BTreeSet<VolumeId>,
     latest_changes: VecDeque<VolumeId>,
     change_count: usize,
 }
@@ -45,12 +47,27 @@ impl Deref for Entries {
     }
 }
 
+/// False for a whole volume or snapshot that only a call can change.
+fn needs_tending(record: &Volume) -> bool {
+    let Volume { id, settings, temporary, backup, .. } = record;
+    let is_plain = match id.id_type() {
+        IdType::Volume => !settings.growth.is_on() && settings.backups.target().is_none(),
+        IdType::Snapshot => !temporary && backup.is_none(),
+        _ => false,
+    };
+    !is_plain || !record.state().is_ready()
+}
+
 impl Entries {
     /// `None` removes it.
     pub fn set(&mut self, id: VolumeId, entry: Option<Entry>) {
         let (is_there, count) = (entry.is_some(), self.counts.entry(id.id_type()).or_default());
         let membership = |entry: &Entry| Some((entry.clone().sound().ok()?.group.as_ref()?.id.name_digest(), id));
         let joined = entry.as_ref().and_then(membership);
+        match &entry {
+            Some(Entry::Sound(volume)) if needs_tending(volume) => self.tended.insert(id),
+            _ => self.tended.remove(&id),
+        };
         let earlier = match entry {
             Some(entry) => self.all.insert(id, entry),
             None => self.all.remove(&id),
@@ -66,6 +83,10 @@ impl Entries {
     pub fn members(&self, group: Digest) -> impl Iterator<Item = VolumeId> {
         let (first, last) = VolumeId::starting_at(IdType::Snapshot, None).into_inner();
         self.members.range((group, first)..=(group, last)).map(|(_, id)| *id)
+    }
+
+    pub fn tended(&self) -> Vec<Arc<Volume>> {
+        self.tended.iter().filter_map(|id| self.all.get(id)?.clone().sound().ok()).collect()
     }
 
     pub fn count(&self, id_type: IdType) -> usize {

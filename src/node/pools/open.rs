@@ -1,6 +1,6 @@
 //! A pool's volumes, as read from their records.
 
-use std::{collections::BTreeSet, ops::RangeBounds, sync::Arc};
+use std::{collections::BTreeSet, ops::RangeBounds, sync::Arc, thread};
 
 use parking_lot::Mutex;
 
@@ -18,6 +18,10 @@ use crate::{
     },
 };
 
+/// Records are read side by side, since after a boot each one waits for the disk.
+const MOST_READERS: usize = 4;
+const RECORDS_PER_READER: usize = 128;
+
 pub struct OpenPool {
     pub spec: PoolSpec,
     pub(super) store: Box<dyn Pool>,
@@ -31,18 +35,27 @@ impl OpenPool {
     pub fn start(spec: PoolSpec, store: Box<dyn Pool>) -> Result<Arc<Self>, SysError> {
         let (entries, failure, probe_deadline) = Default::default();
         let pool = Arc::new(Self { ledger: Ledger::new(&spec), spec, store, entries, failure, probe_deadline });
-        for id in pool.store.ids()? {
-            let entry = pool.load(id);
-            match &entry {
-                Entry::Damaged(why) => tracing::error!(volume = %id, %why, "the volume is out of service"),
-                Entry::Sound(volume) => log_warnings(volume),
-            }
-            pool.enter(id, &entry);
-            pool.entries.lock().set(id, Some(entry));
-        }
+        let ids = pool.store.ids()?;
+        let (helpers, ids) = ((ids.len() / RECORDS_PER_READER).min(MOST_READERS - 1), Mutex::new(ids));
+        let read = || std::iter::from_fn(|| ids.lock().pop()).for_each(|id| pool.take_in(id));
+        thread::scope(|scope| {
+            // One that cannot start leaves its part to the others.
+            (0..helpers).for_each(|_| drop(thread::Builder::new().spawn_scoped(scope, read)));
+            read();
+        });
         pool.drop_stray_views();
         pool.is_present();
         pool.start_probing().map(|()| pool)
+    }
+
+    fn take_in(&self, id: VolumeId) {
+        let entry = self.load(id);
+        match &entry {
+            Entry::Damaged(why) => tracing::error!(volume = %id, %why, "the volume is out of service"),
+            Entry::Sound(volume) => log_warnings(volume),
+        }
+        self.enter(id, &entry);
+        self.entries.lock().set(id, Some(entry));
     }
 
     pub fn disks(&self) -> &dyn Disks {
@@ -248,6 +261,11 @@ impl OpenPool {
     /// The sound records among these ids.
     pub fn records(&self, ids: impl RangeBounds<VolumeId>) -> Vec<Arc<Volume>> {
         self.entries.lock().range(ids).filter_map(|(_, entry)| entry.clone().sound().ok()).collect()
+    }
+
+    /// Those that housekeeping, growth or a backup may have work for.
+    pub fn tended_records(&self) -> Vec<Arc<Volume>> {
+        self.entries.lock().tended()
     }
 
     /// What the volume's data takes on the disk, if all of it is there. A cut-off expansion adds to it.

@@ -13,7 +13,7 @@ use crate::{
     linux,
     node::{Node, NodeError},
     store::{BackupReport, BackupState},
-    volume::{IdType, StoreName, Volume, VolumeId, VolumeName},
+    volume::{IdType, StoreName, Volume, VolumeName},
 };
 
 const TICK: Duration = Duration::from_millis(500);
@@ -23,7 +23,7 @@ impl Node {
         while self.backups.stores.iter().next().is_some() && !self.stopping.is_cancelled() {
             let records = |id_type| {
                 let pools = self.pools.last_opened().filter(|pool| pool.expect_no_fault().is_ok());
-                pools.flat_map(move |pool| pool.records(VolumeId::starting_at(id_type, None)))
+                pools.flat_map(|pool| pool.tended_records()).filter(move |it| it.id.id_type() == id_type)
             };
             let mut begun = HashMap::new();
             for snapshot in records(IdType::Snapshot).filter(|snapshot| is_unsent(snapshot)) {
