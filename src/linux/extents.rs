@@ -133,7 +133,8 @@ pub fn shared(file: &File) -> nix::Result<Vec<Range<u64>>> {
 pub fn differences(files: [&File; 2], progress: MapProgress) -> nix::Result<(BlockMap, bool)> {
     let (mut changed, mut is_any_shared) = (BlockMap::with_grain(SECTOR as u64), false);
     // A balance can give one file's address to the other between two looks, but hardly twice.
-    for looks_left in (0..if is_on_btrfs(files[0])? { 2 } else { 1 }).rev() {
+    let looks = if is_on_btrfs(files[0])? { 2 } else { 1 };
+    for _ in 0..looks {
         // In one thread: two would take turns at XFS's lock on the allocation group, which is far slower.
         let mut maps = files.map(|file| extents(file, 0..ANY_END, true).filter(is_data));
         let (mut current, mut position) = ([maps[0].next().transpose()?, maps[1].next().transpose()?], 0);
@@ -152,7 +153,7 @@ pub fn differences(files: [&File; 2], progress: MapProgress) -> nix::Result<(Blo
                 _ => changed.add(position..end),
             }
             position = end;
-            if looks_left == 0 && is_any_shared && count.is_multiple_of(EXTENTS_PER_REPORT) {
+            if looks == 1 && is_any_shared && count.is_multiple_of(EXTENTS_PER_REPORT) {
                 progress(&mut changed, position);
             }
             for (extent, map) in current.iter_mut().zip(&mut maps) {

@@ -45,7 +45,7 @@ pub use quantity::{parse_count, parse_duration, parse_quantity};
 pub use record::{Birth, Membership, Moment, Shape, Volume};
 pub use settings::{Change, Limit, LimitKind, Limits, Provisioning, Settings};
 pub use size::{Bytes, DEFAULT_SIZE, SizeError, SizeRange};
-pub use standby::{Base, Content, Point, SHORTEST_STANDBY_INTERVAL, Standby};
+pub use standby::{Base, Content, Point, SHORTEST_STANDBY_INTERVAL, Standby, largest_journal};
 pub use state::{Disposal, Misfit, Progress, State, Status, Version};
 pub use text::{Quoted, did_you_mean};
 pub use topology::{Location, NodeId, Requirement, Segment, TOPOLOGY_KEY, is_label_value};

@@ -8,6 +8,11 @@ use super::{Bytes, Generation, Owner, Progress, Version};
 
 pub const SHORTEST_STANDBY_INTERVAL: Duration = Duration::from_secs(10);
 
+/// That of a round in which all of a volume has changed. Its lists take under a thirtieth.
+pub fn largest_journal(volume: Bytes) -> Bytes {
+    volume.plus(Bytes(volume.0 / 30)).plus(Bytes::mebi(1))
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Standby {

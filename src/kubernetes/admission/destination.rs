@@ -181,8 +181,9 @@ impl Search<'_> {
             directory.makes_rounds(node) && !directory.has_old_copy(owned, node)
         };
         let hosts: Vec<_> = hosts.iter().filter(|host| is_there(host) && can_follow(&host.location)).cloned().collect();
-        // A standby that cannot be brought forward is no reason to stay. Only more room is one to leave, so it comes to rest.
-        let room = |host: &Host| placer.room_after(&host.location, loads).ok().filter(|_| holders.iter().any(is_full));
-        self.best(&hosts, |host| (rank(host), room(host)))
+        // One whose rounds do not fit leaves only for a node where any round would, or it might never come to rest.
+        let with_journals: Vec<_> = loads.iter().map(Load::with_largest_journal).collect();
+        let is_way_out = |host: &Host| placer.room_after(&host.location, &with_journals).is_ok();
+        self.best(&hosts, |host| (rank(host), holders.iter().any(is_full) && is_way_out(host)))
     }
 }

@@ -4,7 +4,9 @@ use super::Placer;
 use crate::{
     cluster::VolumeReport,
     kubernetes::caches::Pv,
-    volume::{Bytes, Encryption, IdType, Location, Needs, PoolName, Provisioning, VolumeId, placement_of},
+    volume::{
+        Bytes, Encryption, IdType, Location, Needs, PoolName, Provisioning, VolumeId, largest_journal, placement_of,
+    },
 };
 
 /// A volume, and what it takes on a node that does not have it.
@@ -46,6 +48,11 @@ impl Load {
             Some(sum) => sum.size = sum.size.plus(more),
             None => sums.push(Self::new(self.pool.clone(), self.provisioning, more)),
         }
+    }
+
+    /// As room that is really there, and not merely promised.
+    pub fn with_largest_journal(&self) -> Self {
+        Self { size: self.size.plus(largest_journal(self.size)), provisioning: Provisioning::Thick, ..self.clone() }
     }
 
     pub fn set_aside_on(&self, node: &Location) -> Option<Bytes> {

@@ -59,7 +59,7 @@ impl OfferedView<'_> {
         let mut position = range.start;
         self.list_in_parts(base, range.start, |changed, end| {
             let (end, is_trimmed) =
-                (end.clamp(position, range.end), self.node.comparable(base)?.1.state().is_trimmed());
+                (end.min(range.end).max(position), self.node.comparable(base)?.1.state().is_trimmed());
             for (offset, before) in hot.known_in(position..end).filter(|_| is_trimmed) {
                 reader.read(&changed, position..offset, &mut survey.counting(sink))?;
                 position = offset + STEP;

@@ -84,6 +84,7 @@ pub(super) fn spawn(
                 Err(error) => tracing::warn!(%id, %error, "the copy has stopped"),
             }
             node.jobs.end(id, outcome.as_ref().err());
+            node.pools.slot_of(id).and_then(|slot| slot.last_opened()).inspect(|pool| pool.note_change(id));
         }
         node.announce_change();
     };

@@ -285,14 +285,20 @@ fn one_whose_disk_has_failed_is_made_anew() {
 }
 
 #[test]
-fn one_with_no_room_for_its_rounds_goes_to_a_node_with_more() {
-    let lab = Lab::on_xfs(&["64Mi", "5Mi", "64Mi"], &[]);
+fn one_with_no_room_for_its_rounds_goes_only_to_a_node_where_they_all_fit() {
+    let lab = Lab::on_xfs(&["64Mi", "5Mi", "16Mi"], &[]);
+    let filler = lab.controller.create(&block("filler", 10).on(&["c"], &[])).unwrap().volume_id;
     lab.cordon("c", true);
     let volume = lab.provision_with_standby("durability", "b");
     lab.cordon("c", false);
     let at = lab.mount(0, &volume);
     write_much(&at.target, 4, 3).unwrap();
     lab.controller.modify(&volume.1, &[("standbyEvery", "2h")]).unwrap();
+    let problem = || lab.controller.json(&["volume", "list", "--standbys"])[0]["problem"].to_string();
+    eventually("a round does not fit", || problem().contains("no room"));
+    outlast_the_grace_period();
+    lab.await_standbys(&["b"]);
+    lab.controller.delete(&filler).unwrap();
     lab.await_standbys(&["c"]);
     assert!(std::fs::read(lab.standby_file(2, &volume.1)).unwrap() == std::fs::read(&at.target).unwrap());
 }

@@ -12,7 +12,7 @@ use crate::{
         Job, Node, NodeError, OpenPool,
         copy::{Piece, Sink, Target, View, target::VolumeTarget},
     },
-    volume::{AccessType, Bytes, IdType, Progress, Settings, Status, Version, Volume},
+    volume::{AccessType, Bytes, IdType, Progress, Settings, Status, Version, Volume, largest_journal},
 };
 
 const WORD: usize = size_of::<u64>();
@@ -23,8 +23,7 @@ const MOST_ENTRIES: usize = (SECTOR - WORD) / size_of::<Entry>();
 
 /// The record of the journal that takes `standby` to `version`. It is thin, and books what it holds as it grows.
 pub fn record(standby: &Volume, version: Version, step: Bytes) -> Volume {
-    // The lists take under a thirtieth.
-    let size = standby.size.plus(Bytes(standby.size.0 / 30)).plus(Bytes::mebi(1)).round_up(step);
+    let size = largest_journal(standby.size).round_up(step);
     let status = Status::default().copying(Progress::start(Some(version), size));
     let (id, kind, settings) = (standby.id.as_type(IdType::Journal), AccessType::Block, Settings::default());
     Volume { id, kind, size, settings, status, ..standby.clone() }.holding(Bytes(0))
