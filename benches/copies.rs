@@ -18,6 +18,8 @@ use measure::*;
 use support::*;
 
 const ROUNDS: usize = 5;
+/// They are short, and a virtual machine is now and then slow to come by memory.
+const ROUNDS_IN_MEMORY: usize = 21;
 const DATA: i64 = GI;
 
 fn pause() {
@@ -62,7 +64,7 @@ const HOSTS: [&str; 2] = ["127.77.0.1", "127.77.0.2"];
 
 fn transfer_in_memory() {
     println!(
-        "\n1 GiB between pools in memory, median of {ROUNDS}   Berth ms   bare rustls ms   Berth's rate / rustls's"
+        "\n1 GiB between pools in memory, median of {ROUNDS_IN_MEMORY}  Berth ms   bare rustls ms   Berth's rate / rustls's"
     );
     for filesystem in ["tmpfs", "xfs"] {
         let sandbox = Arc::new(Sandbox::new());
@@ -79,7 +81,7 @@ fn transfer_in_memory() {
         let (from, to) = (sandbox.path("pools/a/volumes").join(&at.id).join("data.img"), sandbox.path("pools/bare"));
         let round =
             |_| (copy_to_b(&berth, spec("copy"), &at.id), bare_tls::copy(&sandbox.path("tls/node"), &from, &to));
-        let (ours, theirs): (Vec<_>, Vec<_>) = (0..ROUNDS).map(round).unzip();
+        let (ours, theirs): (Vec<_>, Vec<_>) = (0..ROUNDS_IN_MEMORY).map(round).unzip();
         let (ours, theirs) = (median(ours), median(theirs));
         println!("  {filesystem:44}{ours:8.0}{theirs:17.0}{:26.2}", theirs / ours);
     }

@@ -10,6 +10,7 @@ mod measure;
 use std::{fs::File, sync::Arc, thread, time::Duration};
 
 use measure::*;
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use support::*;
 
 /// This build's, and then the first release's.
@@ -160,6 +161,11 @@ fn lvm() {
 }
 
 fn main() {
+    // How much of a program is resident depends on whether it came into the page cache by being written or read.
+    for program in both(|program| File::open(program).unwrap()) {
+        let _ = program.sync_all();
+        posix_fadvise(&program, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED).unwrap();
+    }
     println!("\n{:54} median of     Berth  first release   ratio", "");
     if std::env::var("BERTH_TEST_POOL").is_ok_and(|kind| kind == "lvm") {
         return lvm();
