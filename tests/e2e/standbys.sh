@@ -1,6 +1,6 @@
 #!/bin/bash
 # PostgreSQL under load is drained and loses its node, on pools with reflinks. Usage: standbys.sh BERTH
-# SCALES lists pgbench's scales, of which 70 are 1 GiB. The times are printed, and only a release build's mean anything.
+# SCALES lists pgbench's scales, of which 70 are 1 GiB, and may repeat one. The times are printed, and only a release build's mean anything.
 # BANDWIDTH caps each transfer's bytes a second, as a network would.
 # With DIRECT_IO=off and TMPDIR on a btrfs that compresses, a database can be larger than the machine's disk.
 set -euo pipefail
@@ -72,14 +72,22 @@ load_database() {
   done
 }
 
+# agent_log NODE SINCE
+agent_log() { driver logs "$(driver get pods -l app.kubernetes.io/component=node --field-selector "spec.nodeName=$1" -o name)" -c berth --since-time "$2"; }
 # calls NODE METHOD SINCE: the start and the end of each such call, in seconds.
 calls() {
-  driver logs "$(driver get pods -l app.kubernetes.io/component=node --field-selector "spec.nodeName=$1" -o name)" -c berth --since-time "$3" |
+  agent_log "$1" "$3" |
     sed -nE "s/^([^ ]+) .*method=\"$2\".* answered .*micros=([0-9]+).*/\\1 \\2/p" |
     while read -r time micros; do date -d "$time" "+%s.%N $micros"; done | awk '{ printf "%.3f %.3f\n", $1 - $2 / 1e6, $1 }'
 }
 # From the first one's start to the last one's end, so kubelet's pauses between its tries count too.
 span() { awk 'NR == 1 { start = $1 } { end = $2 } END { if (!NR) exit 1; printf "%.2f", end - start }'; }
+# last_round OLD_NODE NEW_NODE SINCE: from the end of the unstage until the new node has all data.
+last_round() {
+  local whole
+  whole=$(date -d "$(agent_log "$2" "$3" | awk '/the copy is whole/ { time = $1 } END { print time }')" +%s.%N)
+  calls "$1" NodeUnstageVolume "$3" | awk -v whole="$whole" '{ end = $2 } END { printf "%.2f", whole - end }'
+}
 has_answered() { calls "$@" | awk 'END { print (NR > 0) }'; }
 now() { date -u +%FT%T.%NZ; }
 # outage POD NODE SINCE: from the last commit until the old pod has stopped on NODE, and until the next server has started.
@@ -117,7 +125,7 @@ a_drain_loses_no_commit_and_waits_only_for_the_rest() {
     unpublish=$(calls "$to" NodeUnpublishVolume "$since" | span) unstage=$(calls "$to" NodeUnstageVolume "$since" | span)
     stage=$(calls "$from" NodeStageVolume "$since" | span) publish=$(calls "$from" NodePublishVolume "$since" | span)
     echo "    $(query "$name-0" "select pg_size_pretty(pg_database_size('postgres'))"): pods waited for unpublish $unpublish s," \
-      "stage $stage s and publish $publish s; unstage $unstage s, one pass $whole s"
+      "stage $stage s and publish $publish s; unstage $unstage s, last round $(last_round "$to" "$from" "$since") s, one pass $whole s"
     wait
     echo "    the drain: $(outage "$name-0" "$to" "$since")"
     kube uncordon "$to" >/dev/null
