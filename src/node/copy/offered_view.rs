@@ -1,6 +1,11 @@
 //! Reads an offer: all of it, or what differs from an earlier snapshot or from another node's digests.
 
-use std::{ops::Range, sync::Arc, thread};
+use std::{
+    ops::Range,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
 
 use nix::errno::Errno;
 use tokio::sync::mpsc;
@@ -19,6 +24,9 @@ use crate::{
     node::{Node, NodeError, OpenPool},
     volume::{Volume, VolumeId},
 };
+
+/// Between two pieces that only tell the progress. A check and a chunk for each MiB of zeros cost as much as reading it.
+const PROGRESS_PAUSE: Duration = Duration::from_millis(50);
 
 /// What the target of an offer starts as.
 pub enum Since<'a> {
@@ -153,7 +161,11 @@ impl View for OfferedView<'_> {
         let earlier = if let Since::Snapshot(base) = since { jobs.hot_steps(base) } else { Arc::default() };
         let mut survey = Survey::after(&earlier, node.seconds_between_rounds(&volume));
         // Checked after each read, and after the last hole.
-        let checked: Sink = &mut |piece| self.expect_unchanged().and_then(|_| sink(piece));
+        let mut last_given = Instant::now();
+        let checked: Sink = &mut |piece| match piece {
+            Piece::Data(_, []) if last_given.elapsed() < PROGRESS_PAUSE => Ok(()),
+            piece => self.expect_unchanged().and_then(|_| sink(piece)).map(|()| last_given = Instant::now()),
+        };
         let read = match &mut since {
             Since::Zeros => View::read(&mut image, range, &mut survey.counting(checked)),
             Since::Snapshot(base) => self.read_changes((*base, &earlier), &image, range, &mut survey, sink),
