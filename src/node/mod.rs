@@ -150,7 +150,7 @@ impl Node {
         match volume.state() {
             State::Ready | State::Offered(_) => Ok(()),
             State::Copying(progress) | State::Arriving(progress) => {
-                Err(NodeError::Copying(*progress, self.jobs.failure(volume.id)))
+                Err(NodeError::Copying(*progress, self.jobs.why_stopped(volume.id)))
             }
             State::Failed(why) => Err(NodeError::SnapshotFailed(why.clone())),
             State::Trimmed(_) => Err(NodeError::CannotCopy(

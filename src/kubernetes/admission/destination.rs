@@ -182,8 +182,8 @@ impl Search<'_> {
         };
         let hosts: Vec<_> = hosts.iter().filter(|host| is_there(host) && can_follow(&host.location)).cloned().collect();
         // One whose rounds do not fit leaves only for a node where any round would, or it might never come to rest.
-        let with_journals: Vec<_> = loads.iter().map(Load::with_largest_journal).collect();
-        let is_way_out = |host: &Host| placer.room_after(&host.location, &with_journals).is_ok();
+        let with_journals = || loads.iter().map(Load::with_largest_journal).collect::<Vec<_>>();
+        let is_way_out = |host: &Host| placer.room_after(&host.location, &with_journals()).is_ok();
         self.best(&hosts, |host| (rank(host), holders.iter().any(is_full) && is_way_out(host)))
     }
 }

@@ -158,7 +158,7 @@ impl NameLock {
             None => group.expect_all(&self.node).map(Some),
             Some(uncut) if is_running => self.node.expect_ready(uncut).map(|()| None),
             Some(uncut) => {
-                let refusal = self.node.jobs.take_refusal(uncut.id);
+                let refusal = self.node.jobs.refusal(uncut.id);
                 self.delete_group(group.id, &[]).and(refusal.map_or(Ok(None), Err))
             }
         }

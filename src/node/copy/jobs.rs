@@ -26,10 +26,9 @@ struct Activity {
     touched: Option<Instant>,
     filler: Option<Job>,
     /// Why the last filler stopped short.
-    failure: Option<String>,
-    lacked_room: bool,
-    /// That failure, if going on could not get past it.
-    refusal: Option<NodeError>,
+    failure: Option<Arc<NodeError>>,
+    /// Whether that has reached whoever acts on it.
+    is_told: bool,
     readers: Vec<Arc<Job>>,
     /// When it was made for a transfer that has not begun.
     unread_since: Option<Instant>,
@@ -152,17 +151,11 @@ impl Jobs {
     }
 
     pub(super) fn begin(&self, id: VolumeId, job: &Job) {
-        self.edit(id, |activity| {
-            (activity.filler, activity.failure, activity.refusal) = (Some(job.clone()), None, None)
-        });
+        self.edit(id, |activity| (activity.filler, activity.failure) = (Some(job.clone()), None));
     }
 
-    pub(super) fn end(&self, id: VolumeId, failure: Option<&NodeError>) {
-        self.edit(id, |activity| {
-            (activity.filler, activity.failure) = (None, failure.map(ToString::to_string));
-            activity.lacked_room = matches!(failure, Some(NodeError::NoRoom { .. }));
-            activity.refusal = failure.and_then(NodeError::as_final_for_copy);
-        });
+    pub(super) fn end(&self, id: VolumeId, failure: Option<Arc<NodeError>>) {
+        self.edit(id, |activity| (activity.filler, activity.failure, activity.is_told) = (None, failure, false));
         self.ended.notify_all();
     }
 
@@ -175,30 +168,23 @@ impl Jobs {
         self.wait_while(id, |activity| activity.filler.is_some())
     }
 
-    pub fn failure(&self, id: VolumeId) -> Option<String> {
+    pub fn failure(&self, id: VolumeId) -> Option<Arc<NodeError>> {
         self.all.lock().get(&id)?.failure.clone()
     }
 
-    /// Whether that was why its last filler stopped.
-    pub fn lacked_room(&self, id: VolumeId) -> bool {
-        self.holds(id, |activity| activity.lacked_room)
+    pub fn why_stopped(&self, id: VolumeId) -> Option<String> {
+        self.failure(id).map(|failure| failure.to_string())
     }
 
-    pub fn is_hopeless(&self, id: VolumeId) -> bool {
-        self.holds(id, |activity| activity.refusal.is_some())
-    }
-
-    /// It stays until `note_told`.
+    /// The failure, if going on could not get past it. It stays until the copy is erased, or until `note_told`.
     pub fn refusal(&self, id: VolumeId) -> Option<NodeError> {
-        self.all.lock().get(&id)?.refusal.as_ref()?.as_final_for_copy()
+        self.all.lock().get(&id).filter(|activity| !activity.is_told)?.failure.as_ref()?.as_final_for_copy()
     }
 
-    /// Once a refusal has reached whoever acts on it, the next call tries afresh.
+    /// If `error` is the refusal, the next call tries afresh.
     pub fn note_told(&self, id: VolumeId, error: &NodeError) {
-        error.as_final_for_copy().and_then(|_| self.take_refusal(id));
-    }
-
-    pub fn take_refusal(&self, id: VolumeId) -> Option<NodeError> {
-        self.all.lock().get_mut(&id)?.refusal.take()
+        if let Some(activity) = self.all.lock().get_mut(&id) {
+            activity.is_told |= error.as_final_for_copy().is_some();
+        }
     }
 }

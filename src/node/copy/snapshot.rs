@@ -57,7 +57,7 @@ impl Node {
                 other => return other,
             }
             let snapshot = self.pools.last_opened().flat_map(|pool| pool.named(IdType::Snapshot, &name)).next();
-            if let Some(why) = snapshot.and_then(|(id, _)| self.jobs.failure(id)) {
+            if let Some(why) = snapshot.and_then(|(id, _)| self.jobs.why_stopped(id)) {
                 return Err(NodeError::CannotCopy(why));
             }
         }

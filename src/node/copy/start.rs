@@ -77,14 +77,14 @@ pub(super) fn spawn(
     let (node, span, stop) = (node.clone(), tracing::Span::current(), job.stop.clone());
     copies.iter().for_each(|copy| node.jobs.begin(copy.id, &job));
     let run = move || {
-        let (_entered, outcome) = (span.enter(), work(&node, &job, &copies));
+        let (_entered, failure) = (span.enter(), work(&node, &job, &copies).err().map(Arc::new));
         for id in copies.iter().map(|copy| copy.id) {
-            match &outcome {
-                Ok(()) => tracing::info!(%id, "the copy is whole"),
-                Err(error) => tracing::warn!(%id, %error, "the copy has stopped"),
+            match &failure {
+                None => tracing::info!(%id, "the copy is whole"),
+                Some(error) => tracing::warn!(%id, %error, "the copy has stopped"),
             }
-            node.jobs.end(id, outcome.as_ref().err());
-            node.pools.slot_of(id).and_then(|slot| slot.last_opened()).inspect(|pool| pool.note_change(id));
+            node.jobs.end(id, failure.clone());
+            node.pools.note_change(id);
         }
         node.announce_change();
     };
@@ -162,7 +162,7 @@ impl LockedVolume<'_> {
 
     /// Erases a copy whose job has found that it cannot be finished, and says why.
     pub fn unless_hopeless(self) -> Result<Self, NodeError> {
-        match self.node().jobs.take_refusal(self.id) {
+        match self.node().jobs.refusal(self.id) {
             Some(refusal) => self.erase().and(Err(refusal)),
             None => Ok(self),
         }
@@ -239,7 +239,7 @@ fn give_up(node: &Arc<Node>, job: &Job, copy: &Volume, error: NodeError) -> Resu
 
 impl Node {
     fn source_pool(&self, copy: &Volume) -> Option<(VolumeId, Arc<OpenPool>)> {
-        copy.source.and_then(|source| Some((source, self.pools.slot_of(source)?.last_opened()?)))
+        copy.source.and_then(|source| Some((source, self.pools.last_opened_of(source)?)))
     }
 
     /// The source and its pool, if the view of `copy` holds the source's device.

@@ -4,7 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use crate::{
     linux::unix_seconds,
-    node::{NameLock, Node, NodeError, pools::LONGEST_SILENCE},
+    node::{
+        NameLock, Node, NodeError,
+        pools::{LONGEST_SILENCE, needs_tending},
+    },
     volume::{Content, Disposal, IdType, State, Version, Volume},
 };
 
@@ -70,6 +73,7 @@ impl Node {
         let (id, jobs) = (volume.id, &self.jobs);
         let is_abandoned = || jobs.is_abandoned(id, self.abandon_after);
         match volume.state() {
+            _ if !needs_tending(volume) => None,
             State::Trashed(trash, _) => (trash.until_unix_seconds <= unix_seconds()).then_some(Chore::Delete),
             State::Condemned(_) => Some(Chore::Delete),
             State::Standby(standby, _) if matches!(standby.content, Content::Applying(..)) => {
@@ -82,12 +86,12 @@ impl Node {
             _ if self.is_outdated_base(volume) => Some(Chore::DropBase),
             State::Failed(_) if self.is_left_by_schedule(volume, is_abandoned) => Some(Chore::Delete),
             _ if volume.temporary && volume.backup.is_none() && is_abandoned() => Some(Chore::Delete),
-            State::Copying(progress) if progress.version == Some(Version::of(id)) && !jobs.is_hopeless(id) => {
+            State::Copying(progress) if progress.version == Some(Version::of(id)) && jobs.refusal(id).is_none() => {
                 (!jobs.is_running(id)).then_some(Chore::Resume)
             }
             // A refusal waits for its caller.
             state if state.is_uncut() && volume.group.is_some() => {
-                (!jobs.is_running(id) && (!jobs.is_hopeless(id) || is_abandoned())).then_some(Chore::DeleteGroup)
+                (!jobs.is_running(id) && (jobs.refusal(id).is_none() || is_abandoned())).then_some(Chore::DeleteGroup)
             }
             State::Copying(_) | State::Arriving(_) => is_abandoned().then_some(Chore::Delete),
             _ => None,
@@ -96,8 +100,7 @@ impl Node {
 
     fn needs_journal(&self, journal: &Volume) -> bool {
         let id = journal.id.as_type(IdType::Standby);
-        let standby = self.pools.slot_of(id).and_then(|slot| slot.last_opened()?.records(id..=id).pop());
-        let content = standby.and_then(|it| Some(it.state().standby()?.content));
+        let content = self.pools.last_record(id).and_then(|it| Some(it.state().standby()?.content));
         self.jobs.is_running(id) || matches!(content, Some(Content::Applying(..)))
     }
 }

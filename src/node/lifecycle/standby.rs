@@ -144,7 +144,7 @@ impl LockedVolume<'_> {
         match self.content()? {
             Content::Applying(_, progress) if jobs.is_running(self.id) => Err(NodeError::Copying(progress, None)),
             Content::Applying(_, progress) => {
-                let failure = jobs.failure(self.id);
+                let failure = jobs.why_stopped(self.id);
                 self.resume_applying().and(Err(NodeError::Copying(progress, failure)))
             }
             content => jobs.stop(self.id).map(|()| content.point()),

@@ -40,10 +40,10 @@ impl Node {
     pub fn problem_at_rest(&self, pool: &OpenPool, volume: &Volume) -> Option<Problem> {
         let copy_failure = || match volume.state() {
             State::Failed(why) => Some(Reason::CopyStopped.because(NodeError::SnapshotFailed(why.clone()))),
-            State::Standby(..) if self.jobs.lacked_room(volume.id) => {
-                self.jobs.failure(volume.id).map(|why| Reason::PoolFull.because(why))
-            }
-            _ => self.jobs.failure(volume.id).map(|why| Reason::CopyStopped.because(why)),
+            state => self.jobs.failure(volume.id).map(|why| match (state, &*why) {
+                (State::Standby(..), NodeError::NoRoom { .. }) => Reason::PoolFull.because(why),
+                _ => Reason::CopyStopped.because(why),
+            }),
         };
         let damage = || {
             let damage = volume.filesystem.damage.as_ref().filter(|_| volume.id.id_type() == IdType::Volume)?;

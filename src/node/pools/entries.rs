@@ -47,8 +47,8 @@ impl Deref for Entries {
     }
 }
 
-/// False for a whole volume or snapshot that only a call can change.
-fn needs_tending(record: &Volume) -> bool {
+/// False for a whole volume or snapshot that only a call can change. Housekeeping, growth and backups never see those.
+pub fn needs_tending(record: &Volume) -> bool {
     let Volume { id, settings, temporary, backup, .. } = record;
     let is_plain = match id.id_type() {
         IdType::Volume => !settings.growth.is_on() && settings.backups.target().is_none(),

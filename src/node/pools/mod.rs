@@ -9,7 +9,7 @@ mod slot;
 
 use std::{ops::Deref, sync::Arc};
 
-pub use entries::Entry;
+pub use entries::{Entry, needs_tending};
 pub use fault::LONGEST_SILENCE;
 pub use locked::{LockedVolume, NameLock};
 pub use open::OpenPool;
@@ -77,6 +77,21 @@ impl Pools {
     /// Touches no disk.
     pub fn last_opened(&self) -> impl Iterator<Item = Arc<OpenPool>> {
         self.iter().filter_map(|slot| slot.last_opened())
+    }
+
+    /// Touches no disk.
+    pub fn last_opened_of(&self, id: VolumeId) -> Option<Arc<OpenPool>> {
+        self.slot_of(id)?.last_opened()
+    }
+
+    /// Touches no disk.
+    pub fn last_record(&self, id: VolumeId) -> Option<Arc<Volume>> {
+        self.last_opened_of(id)?.records(id..=id).pop()
+    }
+
+    /// Has it reported again, for a change that is not in its record.
+    pub fn note_change(&self, id: VolumeId) {
+        self.last_opened_of(id).inspect(|pool| pool.note_change(id));
     }
 
     /// `NotFound` only when the pool that would hold the volume has been read.

@@ -8,6 +8,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use parking_lot::Mutex;
+
 use super::is_full;
 use crate::{
     linux::{Doing, SysError, extents},
@@ -19,28 +21,39 @@ const SIZE: Bytes = Bytes::mebi(4);
 /// XFS wants nearly as much before it makes a file.
 const PART: u64 = 512 << 10;
 
-pub struct SpareRoom(PathBuf);
+pub struct SpareRoom {
+    path: PathBuf,
+    /// As last measured.
+    held: Mutex<Bytes>,
+}
 
 impl SpareRoom {
     pub fn prepare(root: &Path) -> Self {
-        let room = Self(root.join(SPARE_ROOM));
+        let room = Self { path: root.join(SPARE_ROOM), held: Mutex::new(Bytes(0)) };
         room.refill();
         room
     }
 
     /// It is not kept open, which would keep a failed disk from being unmounted.
     fn open(&self) -> Result<File, SysError> {
-        File::options().write(true).create(true).truncate(false).mode(0o600).open(&self.0).at("open", &self.0)
+        File::options().write(true).create(true).truncate(false).mode(0o600).open(&self.path).at("open", &self.path)
     }
 
     pub fn held(&self) -> Bytes {
-        Bytes(self.0.metadata().map_or(0, |meta| meta.blocks() * 512)).min(SIZE)
+        *self.held.lock()
+    }
+
+    fn measure(&self) -> Bytes {
+        let held = Bytes(self.path.metadata().map_or(0, |meta| meta.blocks() * 512)).min(SIZE);
+        *self.held.lock() = held;
+        held
     }
 
     /// A pool that lacks the room goes without.
     pub fn refill(&self) {
-        if let Some(Ok(file)) = (self.held() < SIZE).then(|| self.open()) {
+        if let Some(Ok(file)) = (self.measure() < SIZE).then(|| self.open()) {
             let _ = file.set_len(SIZE.0).map(|()| extents::reserve(&file, SIZE));
+            self.measure();
         }
     }
 
@@ -53,9 +66,9 @@ impl SpareRoom {
         outcome
     }
 
-    fn give_up_a_part(&self) -> Option<()> {
+    fn give_up_a_part(&self) -> Option<Bytes> {
         let file = self.open().ok()?;
         let rest = file.metadata().ok()?.len().checked_sub(PART)?;
-        file.set_len(rest).and_then(|()| file.sync_all()).ok()
+        file.set_len(rest).and_then(|()| file.sync_all()).ok().map(|()| self.measure())
     }
 }

@@ -147,7 +147,7 @@ impl Node {
     /// So that the controller hears of it.
     fn edit_activity(&self, volume: VolumeId, edit: impl FnOnce(&mut OfVolume)) {
         self.backups.attempts.edit(volume.key(), edit);
-        self.pools.slot_of(volume).and_then(|slot| slot.last_opened()).inspect(|pool| pool.note_change(volume));
+        self.pools.note_change(volume);
         self.announce_change();
     }
 

@@ -131,7 +131,7 @@ impl Node {
         let Some(snapshot) = self.snapshot_for(id).filter(|snapshot| is_unsent(snapshot)) else { return attempt };
         let state = match snapshot.state() {
             State::Failed(why) => BackupState::Failed(NodeError::SnapshotFailed(why.clone()).to_string()),
-            _ => attempt.map_or(BackupState::Unfinished(Bytes(0), self.jobs.failure(snapshot.id)), |it| it.state),
+            _ => attempt.map_or(BackupState::Unfinished(Bytes(0), self.jobs.why_stopped(snapshot.id)), |it| it.state),
         };
         Some(BackupReport { id: id.clone(), backup: describe(&snapshot), state })
     }

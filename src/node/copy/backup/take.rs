@@ -175,7 +175,7 @@ impl Node {
 
     pub(super) fn base_of(&self, volume: &Volume) -> Option<Arc<Volume>> {
         let base = volume.last_backup.as_ref()?.base?;
-        self.pools.slot_of(base)?.last_opened()?.records(base..=base).pop().filter(|it| describe(it).is_some())
+        self.pools.last_record(base).filter(|it| describe(it).is_some())
     }
 
     /// Each source comes with whether its snapshot can be a base.

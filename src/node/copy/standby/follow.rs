@@ -101,7 +101,7 @@ impl NameLock {
             Content::Whole(point) if point.version == version => Ok(standby),
             _ => Err(jobs
                 .refusal(standby.id)
-                .or_else(|| jobs.failure(standby.id).map(NodeError::Transfer))
+                .or_else(|| jobs.why_stopped(standby.id).map(NodeError::Transfer))
                 .unwrap_or(NodeError::Busy)),
         }
     }

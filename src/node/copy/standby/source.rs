@@ -72,15 +72,14 @@ impl Node {
 
     /// Touches no disk.
     pub(in crate::node) fn round_snapshots(&self, volume: VolumeId) -> Vec<Arc<Volume>> {
-        let Some(pool) = self.pools.slot_of(volume).and_then(|slot| slot.last_opened()) else { return Vec::new() };
+        let Some(pool) = self.pools.last_opened_of(volume) else { return Vec::new() };
         let ids = names(volume).map(|name| VolumeId::range_of(IdType::Snapshot, name.digest_as(IdType::Snapshot)));
         ids.into_iter().flat_map(|ids| pool.records(ids)).filter(|it| served_by(it) == Some(volume)).collect()
     }
 
     /// Whether it serves a volume that has left or was deleted. Touches no disk.
     pub(in crate::node) fn is_outdated_round(&self, snapshot: &Volume) -> bool {
-        let pool = self.pools.slot_of(snapshot.id).and_then(|slot| slot.last_opened());
-        served_by(snapshot).zip(pool).is_some_and(|(volume, pool)| {
+        served_by(snapshot).zip(self.pools.last_opened_of(snapshot.id)).is_some_and(|(volume, pool)| {
             pool.ids(&Selection { id_type: IdType::Volume, start: Some(volume), most: 1, source: None }) != [volume]
         })
     }
@@ -92,7 +91,7 @@ impl Node {
 
     /// 0 unless it serves a volume that asks for a standby. Touches no disk.
     pub(in crate::node) fn seconds_between_rounds(&self, snapshot: &Volume) -> u64 {
-        let volume = served_by(snapshot).and_then(|id| self.pools.slot_of(id)?.last_opened()?.records(id..=id).pop());
+        let volume = served_by(snapshot).and_then(|id| self.pools.last_record(id));
         volume.map_or(0, |volume| volume.settings.standby_seconds)
     }
 
