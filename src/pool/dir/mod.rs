@@ -145,15 +145,15 @@ impl DirPool {
         let flush = || record.sync_all().at("flush", &record_path).and_then(|()| durable::sync(&dir)).map_err(classify);
         // Nothing counts before the rename, and reserving changes no content, so the three can overlap.
         thread::scope(|scope| {
-            let flushing = beside(scope, &flush);
-            if let Some(prepare) = prepare {
-                let reserving = beside(scope, &reserve);
-                let (prepared, reserved) = (prepare(&data_path, volume), reserving());
+            // Neither runs on this thread, where it would keep the other from starting.
+            let (reserving, flushing) = (beside(scope, &reserve), beside(scope, &flush));
+            match (prepare.map(|prepare| prepare(&data_path, volume)), reserving()) {
+                (None, reserved) => reserved?,
                 // A full disk also fails mkfs, and is the better explanation.
-                prepared.map_err(|error| reserved.err().unwrap_or(error))?;
+                (Some(Err(error)), reserved) => return reserved.and(Err(error)),
+                // mkfs may have punched holes, or taken blocks that the reservation was counting on.
+                (Some(Ok(())), _) => reserve()?,
             }
-            // Also after mkfs, which may have punched holes, or taken blocks that the reservation was counting on.
-            reserve()?;
             data.sync_all().at("flush", &data_path).map_err(classify).and(flushing())
         })?;
         if *volume != planned {
