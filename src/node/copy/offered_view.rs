@@ -130,7 +130,9 @@ impl Reader<'_> {
         for Range { mut start, end } in changed.within(range) {
             while start < end {
                 if data.end <= start {
-                    *data = image.next_data(start..size)?.unwrap_or(size..size);
+                    // A file's hole reads as zeros, so a short range is not worth the search.
+                    let is_just_read = image.map.is_none() && end - start < LARGEST_IO as u64;
+                    *data = if is_just_read { start..end } else { image.next_data(start..size)?.unwrap_or(size..size) };
                 }
                 let is_data = data.start <= start;
                 let part = start..end.min(if is_data { data.end.min(start + LARGEST_IO as u64) } else { data.start });
