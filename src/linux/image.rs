@@ -47,6 +47,13 @@ impl Buffer {
         Ok(Self(Box::new(memory)))
     }
 
+    /// What `first` gives, and as many bytes again. Only a contiguous one has room for any length.
+    pub fn first_and_spare(&mut self, length: usize) -> Result<[&mut [u8]; 2], Errno> {
+        let start = self.0.as_ptr().align_offset(SECTOR);
+        let [middle, end] = [1, 2].map(|count| start + count * length);
+        self.0.get_disjoint_mut([start..middle, middle..end]).or(Err(Errno::EMSGSIZE))
+    }
+
     /// The same bytes at each call.
     pub fn first(&mut self, length: u64) -> Result<&mut [u8], Errno> {
         let start = self.0.as_ptr().align_offset(SECTOR);
@@ -133,9 +140,8 @@ impl Image {
         Ok(bytes)
     }
 
-    /// Reads `ranges` side by side, and returns their bytes one after the other.
-    pub fn read_scattered<'a>(&self, ranges: &[Range<u64>], buffer: &'a mut Buffer) -> Result<&'a [u8], SysError> {
-        let bytes = buffer.first(ranges.iter().map(|it| it.end - it.start).sum()).at("read", &self.path)?;
+    /// Reads `ranges` side by side into a part of a `Buffer`, which then has their bytes one after the other.
+    pub fn read_scattered<'a>(&self, ranges: &[Range<u64>], bytes: &'a mut [u8]) -> Result<&'a [u8], SysError> {
         let (mut unassigned, mut parts) = (&mut *bytes, Vec::new());
         for range in ranges {
             let part = usize::try_from(range.end - range.start).ok().and_then(|end| unassigned.split_off_mut(..end));

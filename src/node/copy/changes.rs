@@ -1,6 +1,8 @@
 //! The ranges of a snapshot that hold data, or that differ from an earlier one's. They err only towards more.
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc, thread};
+
+use tokio::sync::mpsc;
 
 use super::{
     Job,
@@ -8,7 +10,7 @@ use super::{
 };
 use crate::{
     linux::{
-        BlockMap, MapProgress, SysError,
+        BlockMap, Doing, MapProgress, SysError,
         image::{Buffer, GRAIN, Image, SECTOR},
     },
     node::{Node, NodeError, OpenPool},
@@ -63,7 +65,30 @@ impl Node {
     }
 }
 
-pub fn list(
+/// Gives `take` the changes up to one offset after another, while a thread lists the rest.
+pub(super) fn list_in_parts(
+    node: &Node,
+    job: &Job,
+    [base, target]: [VolumeId; 2],
+    start: u64,
+    mut take: impl FnMut(BlockMap, u64) -> Result<(), NodeError>,
+) -> Result<(), NodeError> {
+    let ((parts, mut listed), span) = (mpsc::channel(1), tracing::Span::current());
+    // It never waits for `take`, which would keep the base in use. Its next part is then larger.
+    let mut progress = move |changed: &mut BlockMap, end: u64| {
+        let end = end / STEP * STEP;
+        let _ = parts.try_reserve().map(|room| room.send((changed.take_below(end), end)));
+    };
+    thread::scope(|scope| {
+        let list = move || span.in_scope(|| list(node, job, Some(base), target, start, &mut progress));
+        let listing =
+            thread::Builder::new().name("list".into()).spawn_scoped(scope, list).doing(|| "start a thread".into())?;
+        std::iter::from_fn(|| listed.blocking_recv()).try_for_each(|(changed, end)| take(changed, end))?;
+        take(listing.join().map_err(|_| NodeError::Interrupted)??.ranges, u64::MAX)
+    })
+}
+
+fn list(
     node: &Node,
     job: &Job,
     base: Option<VolumeId>,

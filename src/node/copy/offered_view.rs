@@ -3,12 +3,10 @@
 use std::{
     ops::Range,
     sync::Arc,
-    thread,
     time::{Duration, Instant},
 };
 
 use nix::errno::Errno;
-use tokio::sync::mpsc;
 
 use super::{
     Job, Offer, Piece, Sink, View, changes,
@@ -65,7 +63,7 @@ impl OfferedView<'_> {
     ) -> Result<(), NodeError> {
         let mut reader = Reader { view: self, image, batch: Vec::new(), buffer: Buffer::contiguous()?, data: 0..0 };
         let mut position = range.start;
-        self.list_in_parts(base, range.start, |changed, end| {
+        changes::list_in_parts(self.node, self.job, [base, self.offer.id], range.start, |changed, end| {
             let (end, is_trimmed) =
                 (end.min(range.end).max(position), self.node.comparable(base)?.1.state().is_trimmed());
             for (offset, before) in hot.known_in(position..end).filter(|_| is_trimmed) {
@@ -76,31 +74,6 @@ impl OfferedView<'_> {
                 sink(Piece::Data(position, &[]))?;
             }
             reader.read(&changed, std::mem::replace(&mut position, end)..end, &mut survey.counting(sink))
-        })
-    }
-
-    /// Gives `take` the changes up to one offset after another, while a thread lists the rest.
-    fn list_in_parts(
-        &self,
-        base: VolumeId,
-        start: u64,
-        mut take: impl FnMut(BlockMap, u64) -> Result<(), NodeError>,
-    ) -> Result<(), NodeError> {
-        let (node, job, target, span) = (self.node, self.job, self.offer.id, tracing::Span::current());
-        let (parts, mut listed) = mpsc::channel(1);
-        // It never waits for `take`, which would keep the base in use. Its next part is then larger.
-        let mut progress = move |changed: &mut BlockMap, end: u64| {
-            let end = end / STEP * STEP;
-            let _ = parts.try_reserve().map(|room| room.send((changed.take_below(end), end)));
-        };
-        thread::scope(|scope| {
-            let list = move || span.in_scope(|| changes::list(node, job, Some(base), target, start, &mut progress));
-            let listing = thread::Builder::new()
-                .name("list".into())
-                .spawn_scoped(scope, list)
-                .doing(|| "start a thread".into())?;
-            std::iter::from_fn(|| listed.blocking_recv()).try_for_each(|(changed, end)| take(changed, end))?;
-            take(listing.join().map_err(|_| NodeError::Interrupted)??.ranges, u64::MAX)
         })
     }
 }
@@ -120,7 +93,8 @@ impl Reader<'_> {
     fn read(&mut self, changed: &BlockMap, range: Range<u64>, sink: Sink) -> Result<(), NodeError> {
         let (Self { view, image, batch, buffer, data }, mut length) = (self, 0);
         let mut give = |batch: &mut Vec<Range<u64>>, sink: Sink| {
-            let parts = image::scatter(batch, image.read_scattered(batch, buffer)?).ok_or(NodeError::Interrupted)?;
+            let bytes = buffer.first(batch.iter().map(|it| it.end - it.start).sum()).at("read", &image.path)?;
+            let parts = image::scatter(batch, image.read_scattered(batch, bytes)?).ok_or(NodeError::Interrupted)?;
             view.expect_unchanged()?;
             batch.drain(..).zip(parts).try_for_each(|(range, (offset, bytes))| {
                 sink(if image::is_zeros(bytes) { Piece::Zeros(range) } else { Piece::Data(offset, bytes) })

@@ -23,8 +23,8 @@ struct Batch {
 }
 
 impl Batch {
-    fn write(&mut self, image: &Image, spare: &mut Buffer, verifies: bool) -> Written {
-        let bytes = &*self.buffer.first(std::mem::take(&mut self.length) as u64).at("write", &image.path)?;
+    fn write(&mut self, image: &Image, verifies: bool) -> Written {
+        let [bytes, spare] = self.buffer.first_and_spare(std::mem::take(&mut self.length)).at("write", &image.path)?;
         let ranges = std::mem::take(&mut self.writes);
         image.write_scattered(&ranges, bytes)?;
         Ok(!verifies || image.read_scattered(&ranges, spare)? == bytes)
@@ -60,10 +60,10 @@ impl Writers {
         let mut writers = Self { queue: Some(queue), ended, threads: Vec::new(), idle, has_failed: false };
         for _ in 0..THREADS {
             let image = Image { file: image.file.clone(), path: image.path.clone(), map: None };
-            let (waiting, done, mut spare) = (waiting.clone(), done.clone(), Buffer::default());
+            let (waiting, done) = (waiting.clone(), done.clone());
             let work = move || {
                 for mut batch in std::iter::from_fn(|| waiting.lock().recv().ok()) {
-                    let written = batch.write(&image, &mut spare, verifies);
+                    let written = batch.write(&image, verifies);
                     let _ = done.send((batch, written));
                 }
             };
