@@ -113,6 +113,12 @@ pub async fn check(stores: &Stores, asked: &berth::CheckStoreRequest) -> Result<
     Ok(berth::StoreCheck { verdicts: verdicts.into_iter().map(describe).collect(), next_token: token(next) })
 }
 
+/// Each is described after the check, which is how its volume's node hears of it.
+pub fn spoiled(check: &berth::StoreCheck) -> Vec<BackupId> {
+    let spoiled = check.verdicts.iter().filter(|verdict| verdict.fault_count > 0);
+    spoiled.filter_map(|verdict| verdict.backup.as_ref()?.id.parse().ok()).collect()
+}
+
 impl Routed {
     /// The node to ask about a store. `None` if the controller has that store itself.
     pub(super) fn link_to_store(&self, store: &StoreName) -> Result<Option<Link>, Refusal> {

@@ -67,3 +67,24 @@ fn a_backup_that_only_a_dead_node_knows_of_is_neither_absent_nor_deleted() {
     cluster.nodes[0].start();
     assert_eq!(cluster.controller.back_up_patiently("nightly", &id), backup);
 }
+
+#[test]
+fn one_that_a_check_finds_spoiled_is_no_longer_its_volumes_last() {
+    let (s3, mut cluster) = (S3::start(), Cluster::start(&["64Mi"]));
+    cluster.nodes[0].restart_with(&["--store", &s3.flag()]);
+    cluster.controller.restart_with(&["--store", &s3.flag()]);
+    cluster.await_node("a", true);
+    let node = &cluster.nodes[0];
+    let at = node.provide(&block("data", 4));
+    let last = || node.json(&["volume", "get", "data"])["backups"]["last"].take();
+    let sound = node.back_up("empty", &at.id).unwrap().snapshot_id;
+    // The controller checks by itself, and the node hears of it all the same.
+    for (seed, checker) in [(1, node), (2, &cluster.controller)] {
+        write_noise(&at.target, 0, MI, seed);
+        let spoiled = node.back_up(&format!("spoiled-{seed}"), &at.id).unwrap().snapshot_id;
+        eventually("it is the last", || last() == spoiled);
+        s3.remove(&s3.objects().into_iter().max_by_key(|(_, size)| *size).unwrap().0);
+        assert!(!checker.berth(&["store", "check", "far"]).status.success());
+        assert_eq!(last(), sound);
+    }
+}

@@ -91,7 +91,14 @@ impl Admin for Local {
     }
 
     async fn check_store(&self, call: Request<berth::CheckStoreRequest>) -> Reply<berth::StoreCheck> {
-        self.calls.change("Admin.CheckStore", "", backups::check(&self.node.backups.stores, call.get_ref())).await
+        let work = async {
+            let check = backups::check(&self.node.backups.stores, call.get_ref()).await?;
+            for id in backups::spoiled(&check) {
+                let _ = self.node.backup(&id).await;
+            }
+            Ok(check)
+        };
+        self.calls.change("Admin.CheckStore", "", work).await
     }
 
     async fn move_volume(&self, _: Request<berth::MoveRequest>) -> Reply<berth::Done> {

@@ -156,10 +156,14 @@ impl Admin for Routed {
     async fn check_store(&self, call: Request<berth::CheckStoreRequest>) -> Reply<berth::StoreCheck> {
         let asked = call.get_ref();
         let work = async {
-            match self.link_to_store(&backups::store_name(&asked.store)?)? {
-                Some(link) => Ok(link.ask(AdminClient::new(link.channel()).check_store(asked.clone())).await?),
-                None => backups::check(&self.stores, asked).await,
+            let check = match self.link_to_store(&backups::store_name(&asked.store)?)? {
+                Some(link) => link.ask(AdminClient::new(link.channel()).check_store(asked.clone())).await?,
+                None => backups::check(&self.stores, asked).await?,
+            };
+            for id in backups::spoiled(&check) {
+                let _ = self.describe_backup(&id).await;
             }
+            Ok(check)
         };
         self.calls.change("Admin.CheckStore", "", work).await
     }

@@ -70,18 +70,17 @@ impl Node {
         self.exclusively(first, erase).await
     }
 
-    /// If `deleted` was the volume's last backup, the one before it is now.
-    async fn renew_last_backup(self: &Arc<Self>, deleted: &BackupId) -> Result<(), NodeError> {
+    /// If `lost` was the volume's last backup, the newest sound one is now.
+    pub(super) async fn renew_last_backup(self: &Arc<Self>, lost: &BackupId) -> Result<(), NodeError> {
         let last_of = |volume: &Volume, id: &BackupId| volume.last_backup.clone().filter(|last| last.id == *id);
-        let Some(volume) = self.volume_with(deleted.volume).filter(|it| last_of(it, deleted).is_some()) else {
+        let Some(volume) = self.volume_with(lost.volume).filter(|it| last_of(it, lost).is_some()) else {
             return Ok(());
         };
-        let (left, deleted) =
-            (self.backups.stores.get(&deleted.store)?.of_volume(deleted.volume).await?, deleted.clone());
+        let (left, lost) = (self.backups.stores.get(&lost.store)?.of_volume(lost.volume).await?, lost.clone());
         let newest = left.into_iter().filter(|it| it.state == BackupState::Ready).max_by_key(BackupReport::unix_nanos);
         self.exclusively(volume.id, move |lock| {
             let Ok(mut volume) = lock.ready(volume.id) else { return Ok(()) };
-            let Some(LastBackup { scheduled, .. }) = last_of(&volume, &deleted).map(|last| *last) else {
+            let Some(LastBackup { scheduled, .. }) = last_of(&volume, &lost).map(|last| *last) else {
                 return Ok(());
             };
             volume.set_last_backup(newest.map(|it| LastBackup {

@@ -137,11 +137,19 @@ impl Node {
     }
 
     /// The store is asked last, since a backup is there before its snapshot goes.
-    pub async fn backup(&self, id: &BackupId) -> Result<Option<BackupReport>, NodeError> {
-        match self.unfinished(id) {
-            Some(report) => Ok(Some(report)),
-            None => Ok(self.backups.stores.get(&id.store)?.describe(id).await?),
+    ///
+    /// One that is found spoiled no longer counts as its volume's last.
+    pub async fn backup(self: &Arc<Self>, id: &BackupId) -> Result<Option<BackupReport>, NodeError> {
+        if let Some(report) = self.unfinished(id) {
+            return Ok(Some(report));
         }
+        let report = self.backups.stores.get(&id.store)?.describe(id).await?;
+        if let Some(BackupReport { state: BackupState::Failed(_), .. }) = report
+            && let Err(error) = self.renew_last_backup(id).await
+        {
+            tracing::warn!(%id, %error, "a spoiled backup still counts as its volume's last");
+        }
+        Ok(report)
     }
 
     /// Those of its members that are left, in order.
