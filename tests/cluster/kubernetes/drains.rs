@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use super::{Lab, NAMES, admission::await_place};
+use super::{Lab, NAMES, admission::await_place, failover::outlast_the_grace_period};
 use crate::{Cluster, support::*};
 
 fn with_webhook(cluster: Cluster, flags: &[&str]) -> Lab {
@@ -99,9 +99,8 @@ fn a_pods_volumes_are_copied_to_one_node_before_it_is_evicted() {
     assert_eq!((lab.counts(), lab.trash(0).len()), (vec![0, 0, 2], 2));
 }
 
-#[test]
-fn the_last_round_does_not_wait_for_the_next_pod() {
-    let lab = with_webhook(Cluster::on_xfs(&["64Mi", "64Mi"]), &[]);
+/// The pod on `a` is evicted and stays terminating. Returns once `b` has all of its data, that of seed 1.
+fn evict_with_no_next_pod(lab: &Lab) -> (Spec, String) {
     let volume = lab.provision("data", 16, "durability", "a");
     let mounts = lab.run_pod(0, &[&volume]);
     lab.cordon("a", true);
@@ -111,12 +110,33 @@ fn the_last_round_does_not_wait_for_the_next_pod() {
     write_data(&mounts[0].target, 1).unwrap();
     lab.nodes[0].unmount(&mounts[0]);
     let version = |copy: &own::Volume| copy.custody.as_ref()?.version;
-    let standby = lab.controller.path(&format!("pool1/volumes/{}/data.img", standby_id(&volume.1)));
     eventually("the copy has all data, and the owner still offers it", || {
-        lab.nodes[0].inventory().unwrap()[0].iter().find_map(version).is_some() && has_data(&standby, 1)
+        lab.nodes[0].inventory().unwrap()[0].iter().find_map(version).is_some()
+            && has_data(&lab.standby_file(1, &volume.1), 1)
     });
+    volume
+}
+
+#[test]
+fn the_last_round_does_not_wait_for_the_next_pod_and_is_not_ordered_over_and_over() {
+    let lab = with_webhook(Cluster::on_xfs(&["64Mi", "64Mi"]), &[]);
+    let volume = evict_with_no_next_pod(&lab);
+    let orders = || lab.nodes[0].log().matches("Custodian.CutRound").count();
+    let before = orders();
+    outlast_the_grace_period();
+    assert!(before > 0 && orders() - before <= 1, "{before}, and then {}", orders());
     lab.api.delete(PODS, "db");
     assert_data(&lab.run_pod(1, &[&volume])[0].target, 1);
+}
+
+#[test]
+fn the_copy_of_a_last_round_is_dropped_once_another_node_has_the_same() {
+    let lab = with_webhook(Cluster::on_xfs(&["64Mi", "128Mi", "64Mi"]), &[]);
+    let volume = evict_with_no_next_pod(&lab);
+    lab.cordon("b", true);
+    lab.await_standbys(&["c"]);
+    lab.api.delete(PODS, "db");
+    assert_data(&lab.run_pod(2, &[&volume])[0].target, 1);
 }
 
 #[test]

@@ -31,7 +31,7 @@ impl Lab {
         eventually(&format!("the standbys are on {nodes:?}"), || found() == expected);
     }
 
-    fn standby_file(&self, node: usize, id: &str) -> std::path::PathBuf {
+    pub(super) fn standby_file(&self, node: usize, id: &str) -> std::path::PathBuf {
         self.controller.path(&format!("pool{node}/volumes/{}/data.img", standby_id(id)))
     }
 
