@@ -1,8 +1,9 @@
 #!/bin/bash
 # PostgreSQL under load is drained and loses its node, on pools with reflinks. Usage: standbys.sh BERTH
-# SCALES lists pgbench's scales, of which 70 are 1 GiB, and may repeat one. The times are printed, and only a release build's mean anything.
+# SCALES lists pgbench's scales, of which 70 are 1 GiB. The times are printed, and only a release build's mean anything.
 # BANDWIDTH caps each transfer's bytes a second, as a network would.
-# With DIRECT_IO=off and TMPDIR on a btrfs that compresses, a database can be larger than the machine's disk.
+# DRAINS is how often each database is drained. COMPRESS=1 puts the drained node's disk on a btrfs that compresses,
+# for a machine that has room for only one copy of the database.
 set -euo pipefail
 berth_binary=$(realpath "$1")
 cd "$(dirname "$0")/../.."
@@ -11,19 +12,33 @@ suite_flags="--set failover.lostAfter=8s"
 . tests/e2e/install.sh
 . tests/e2e/nodes.sh
 . tests/e2e/postgres.sh
+pool_path=/var/lib/berth-e2e-xfs
+
+# loop_on_btrfs NODE IMAGE: a loop device on a copy of IMAGE that is stored compressed.
+loop_on_btrfs() {
+  local path=/var/lib/berth-e2e-btrfs
+  truncate -s 256G "$STATE/btrfs.disk"
+  mkfs.btrfs -q "$STATE/btrfs.disk" >/dev/null
+  on "$1" mount --mkdir -o compress-force=lzo,discard "$(losetup --find --show --direct-io=on "$STATE/btrfs.disk")" $path
+  # mkfs has reserved blocks in its file, and btrfs would never compress that one.
+  on "$1" cp --sparse=always "$2" $path/disk
+  on "$1" losetup --find --show $path/disk | tee -a "$STATE/loops"
+}
 
 the_nodes_get_pools_on_xfs() {
-  local node
+  local node disk
   make_postgres_image
   for node in $first $second; do
-    truncate -s 256G "$STATE/formatted"
-    mkfs.xfs -q "$STATE/formatted"
-    # mkfs has reserved blocks in its file, and btrfs would never compress that one.
-    cp --sparse=always --reflink=never "$STATE/formatted" "$STATE/$node.disk"
-    rm "$STATE/formatted"
-    on "$node" mount --mkdir "$(losetup --find --show --direct-io="${DIRECT_IO:-on}" "$STATE/$node.disk")" /var/lib/berth-e2e-xfs
+    truncate -s 256G "$STATE/$node.disk"
+    mkfs.xfs -q "$STATE/$node.disk"
+    if [ "$node" = $second ] && [ -n "${COMPRESS:-}" ]; then
+      disk=$(loop_on_btrfs "$node" "$STATE/$node.disk")
+    else
+      disk=$(losetup --find --show --direct-io=on "$STATE/$node.disk")
+    fi
+    on "$node" mount --mkdir "$disk" $pool_path
   done
-  chart_flags+=(--set-json 'pools=[{"name": "xfs", "path": "/var/lib/berth-e2e-xfs"}]'
+  chart_flags+=(--set-json "pools=[{\"name\": \"xfs\", \"path\": \"$pool_path\"}]"
     --set-string "node.transferBandwidth=${BANDWIDTH:-}"
     --set-json 'volumeAttributesClasses.e2e-standby={"standbyEvery": "10s"}')
   chart upgrade
@@ -77,7 +92,7 @@ agent_log() { driver logs "$(driver get pods -l app.kubernetes.io/component=node
 # calls NODE METHOD SINCE: the start and the end of each such call, in seconds.
 calls() {
   agent_log "$1" "$3" |
-    sed -nE "s/^([^ ]+) .*method=\"$2\".* answered .*micros=([0-9]+).*/\\1 \\2/p" |
+    sed -nE "/method=\"$2\"/ s/^([^ ]+) .* answered .*micros=([0-9]+).*/\\1 \\2/p" |
     while read -r time micros; do date -d "$time" "+%s.%N $micros"; done | awk '{ printf "%.3f %.3f\n", $1 - $2 / 1e6, $1 }'
 }
 # From the first one's start to the last one's end, so kubelet's pauses between its tries count too.
@@ -98,48 +113,75 @@ outage() {
   started=$(query "$1" 'select extract(epoch from pg_postmaster_start_time())')
   echo "$last $stopped $started" | awk '{ printf "down for %.2f s, of which the old pod took %.2f s to stop", $3 - $1, $2 - $1 }'
 }
-purge() { client volume purge "$(volume_of "$1")" >/dev/null; }
+# The trim returns the room to the machine's disk.
+purge() {
+  local node
+  client volume purge "$(volume_of "$1")" >/dev/null
+  for node in $first $second; do on "$node" fstrim $pool_path; done
+}
+
+# one_pass NAME: moves it to the second node while no pod uses it.
+one_pass() {
+  local since answered
+  app scale "statefulset/$1" --replicas 0 >/dev/null
+  until_prints '[]' volume "data-$1-0" .mounts
+  until_prints "" app get pods -o name
+  since=$(now)
+  client volume move "$(volume_of "data-$1-0")" --to $second >/dev/null
+  answered=$(echo "$(date -d "$since" +%s.%N) $(date +%s.%N)" | awk '{ printf "%.2f", $2 - $1 }')
+  echo "    one pass: $(calls $second 'Custodian.(Adopt|Confirm)' "$since" | span) s, and $answered s by the client's clock"
+  purge "data-$1-0"
+  app scale "statefulset/$1" --replicas 1 >/dev/null
+  await_database "$1-0"
+}
+
+# drain_under_load NAME SECONDS: from the second node to the first.
+drain_under_load() {
+  local since unpublish unstage stage publish
+  # Until its buffers have all been used, a database has less to write at shutdown the earlier it is stopped.
+  load_database "$1-0" 12000
+  since=$(now)
+  drain_with_data $second --timeout="$2s"
+  same "the owner when the drain returns" $first "$(volume "data-$1-0" .node)"
+  await_database "$1-0"
+  unpublish=$(calls $second NodeUnpublishVolume "$since" | span) unstage=$(calls $second NodeUnstageVolume "$since" | span)
+  stage=$(calls $first NodeStageVolume "$since" | span) publish=$(calls $first NodePublishVolume "$since" | span)
+  echo "    pods waited for unpublish $unpublish s, stage $stage s and publish $publish s;" \
+    "unstage $unstage s, last round $(last_round $second $first "$since") s"
+  wait
+  echo "    the drain: $(outage "$1-0" $second "$since")"
+  kube uncordon $second >/dev/null
+  holds "the events" "Normal data-$1-0" "$(events VolumeCopying)"
+  purge "data-$1-0"
+  driver_is_up
+}
+
+restart_under_load() {
+  local since
+  load_database "$1-0" 12000
+  since=$(now)
+  app delete pod "$1-0" >/dev/null
+  await_database "$1-0"
+  wait
+  echo "    a restart in place: $(outage "$1-0" "$(node_of "$1")" "$since")"
+}
 
 a_drain_loses_no_commit_and_waits_only_for_the_rest() {
-  local scale name from to since whole unpublish unstage stage publish count=0
+  local scale name
   for scale in ${SCALES:-28 280}; do
-    name=db$((++count))
+    name=db$scale
+    kube cordon $second >/dev/null
     database "$name" "$scale"
-    from=$(node_of "$name") to=$(other "$(node_of "$name")")
-    app scale "statefulset/$name" --replicas 0 >/dev/null
-    until_prints '[]' volume "data-$name-0" .mounts
-    until_prints "" app get pods -o name
-    since=$(now)
-    client volume move "$(volume_of "data-$name-0")" --to "$to" >/dev/null
-    whole=$(calls "$to" 'Custodian.(Adopt|Confirm)' "$since" | span)
-    purge "data-$name-0"
-    app scale "statefulset/$name" --replicas 1 >/dev/null
-    await_database "$name-0"
-
-    # Until its buffers have all been used, a database has less to write at shutdown the earlier it is stopped.
-    load_database "$name-0" 12000
-    since=$(now)
-    drain_with_data "$to" --timeout=$((240 + scale / 3))s
-    same "the owner when the drain returns" "$from" "$(volume "data-$name-0" .node)"
-    await_database "$name-0"
-    unpublish=$(calls "$to" NodeUnpublishVolume "$since" | span) unstage=$(calls "$to" NodeUnstageVolume "$since" | span)
-    stage=$(calls "$from" NodeStageVolume "$since" | span) publish=$(calls "$from" NodePublishVolume "$since" | span)
-    echo "    $(query "$name-0" "select pg_size_pretty(pg_database_size('postgres'))"): pods waited for unpublish $unpublish s," \
-      "stage $stage s and publish $publish s; unstage $unstage s, last round $(last_round "$to" "$from" "$since") s, one pass $whole s"
-    wait
-    echo "    the drain: $(outage "$name-0" "$to" "$since")"
-    kube uncordon "$to" >/dev/null
-    load_database "$name-0" 12000
-    since=$(now)
-    app delete pod "$name-0" >/dev/null
-    await_database "$name-0"
-    wait
-    echo "    a restart in place: $(outage "$name-0" "$from" "$since")"
+    kube uncordon $second >/dev/null
+    echo "    a database of $(query "$name-0" "select pg_size_pretty(pg_database_size('postgres'))")"
+    for _ in $(seq "${DRAINS:-1}"); do
+      one_pass "$name"
+      drain_under_load "$name" $((240 + scale / 3))
+    done
+    restart_under_load "$name"
     check_bank "$name-0"
-    holds "the events" "Normal data-$name-0" "$(events VolumeCopying)"
-    purge "data-$name-0"
     remove "statefulset/$name" "pvc/data-$name-0"
-    driver_is_up
+    on $first fstrim $pool_path
   done
 }
 
