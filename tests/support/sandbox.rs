@@ -49,6 +49,18 @@ impl Sandbox {
         run("mount", &["-o", "loop", text(&self.path(&format!("{name}.disk"))), text(&self.path(name))]);
     }
 
+    /// The bytes that the disk at `name` gives during `work`, to anyone and by any system call.
+    pub fn read_during(&self, name: &str, work: impl FnOnce()) -> i64 {
+        let device = run("findmnt", &["--noheadings", "--output", "MAJ:MIN", text(&self.path(name))]);
+        let read = || {
+            let counters = fs::read_to_string(format!("/sys/dev/block/{}/stat", device.trim())).unwrap();
+            512 * counters.split_whitespace().nth(2).unwrap().parse::<i64>().unwrap()
+        };
+        let before = read();
+        work();
+        read() - before
+    }
+
     /// Loses all that the filesystem at `name` has not flushed, and mounts it again.
     pub fn cut_power(&self, name: &str) {
         run("xfs_io", &["-x", "-c", "shutdown", text(&self.path(name))]);

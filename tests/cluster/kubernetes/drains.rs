@@ -91,11 +91,11 @@ fn a_pods_volumes_are_copied_to_one_node_before_it_is_evicted() {
     lab.await_hold("copied to c");
     lab.await_release();
     mounts.iter().for_each(|at| write_much(&at.target, 1, 3).unwrap());
-    let (expected, written) = (fs::read(&mounts[0].target).unwrap(), lab.nodes[2].counted("wchar"));
+    let (expected, written) = (fs::read(&mounts[0].target).unwrap(), lab.nodes[2].counted("write_bytes"));
     lab.stop_pod(0, &mounts);
     let mounts = lab.run_pod(2, &[&data, &log]);
     assert!(fs::read(&mounts[0].target).unwrap() == expected);
-    assert!(lab.nodes[2].counted("wchar") - written < 6 << 20, "more than the rest was written");
+    assert!(lab.nodes[2].counted("write_bytes") - written < 6 << 20, "more than the rest was written");
     assert_eq!((lab.counts(), lab.trash(0).len()), (vec![0, 0, 2], 2));
 }
 

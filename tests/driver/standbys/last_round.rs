@@ -36,9 +36,8 @@ fn if_no_move_follows_the_standby_stays_current() {
     write(&a, &spec, &id, 0, 8 * MI, 1);
     a.round(&id, &b).unwrap();
     a.last_round(&id, &b).unwrap();
-    let read = a.counted("rchar");
-    a.round(&id, &b).unwrap();
-    assert!(a.counted("rchar") - read < 1 << 20, "it has compared a volume that has not changed");
+    let read = a.sandbox.read_during("pool", || a.round(&id, &b).unwrap());
+    assert!(read < MI, "it has compared a volume that has not changed");
 
     a.modify(&id, &[("standbyEvery", "20s")]).unwrap();
     a.round(&id, &b).unwrap();

@@ -86,9 +86,8 @@ fn only_changes_are_sent_even_once_the_base_is_gone() {
     // After these, nothing counts as hot.
     assert_eq!([(); 5].map(|()| round()), [24.0, 0.0, 0.0, 0.0, 0.0]);
     write(&a, &spec, &id, 4096, MI / 4, 2);
-    let read = a.counted("rchar");
-    assert_eq!(round(), 0.25);
-    assert!(a.counted("rchar") - read < 2 << 20, "it has read more than what changed");
+    let read = a.sandbox.read_during("pool", || assert_eq!(round(), 0.25));
+    assert!((MI / 4..2 * MI).contains(&read), "it has read {read} bytes");
 
     let [_, snapshots, _] = a.inventory().unwrap();
     let [base] = &snapshots[..] else { panic!("{snapshots:?}") };
