@@ -93,6 +93,8 @@ struct Bounds {
     /// Whether reports may lack a node, or be older or newer than the read of the PersistentVolume.
     reports_lag: bool,
     has_standby: bool,
+    /// Whether a drain may begin rounds for any volume, and any copy that rounds have made may be given up.
+    is_drained: bool,
 }
 
 impl Bounds {
@@ -294,7 +296,8 @@ impl Handover {
         let mut outcomes = Vec::new();
         for node in 0..before.nodes.len() {
             let unstage = |node: &mut Node| std::mem::take(&mut node.is_staged).then_some(());
-            for event in [Node::finish_copy, Node::offer_last_round, unstage] {
+            let events = [Node::finish_copy, Node::offer_last_round, unstage];
+            for event in events.into_iter().chain(self.bounds.is_drained.then_some(Node::lose_standby as _)) {
                 let mut world = before.clone();
                 outcomes.extend(world.on(node, event).map(|()| (world.into(), self.idle.clone())));
             }
@@ -304,7 +307,7 @@ impl Handover {
                 let mut world = before.clone();
                 outcomes.extend(
                     world
-                        .on(node, |node| node.follow(location(from), volume))
+                        .on(node, |node| node.follow(location(from), volume, self.bounds.is_drained))
                         .map(|()| (world.into(), self.idle.clone())),
                 );
             }
@@ -422,6 +425,11 @@ impl Model for Handover {
                 now.world.owners_copy().is_some_and(Copy::is_promoted)
             }));
         }
+        if self.bounds.is_drained {
+            properties.push(Property::<Self>::sometimes("a volume is copied while it is used", |_, now| {
+                now.world.is_staged_with(|_| true) && now.world.nodes.iter().any(|node| node.standby.is_some())
+            }));
+        }
         properties
     }
 }
@@ -449,6 +457,7 @@ const MOVE: Bounds = Bounds {
     writes: 1,
     reports_lag: true,
     has_standby: false,
+    is_drained: false,
 };
 const FAILOVER: Bounds =
     Bounds { failover: Failover::Availability, generations: 3, writes: 0, reports_lag: false, ..MOVE };
@@ -485,4 +494,13 @@ fn two_controllers_race_over_a_promotion() {
 fn a_volume_and_its_standby_change_places() {
     let bounds = Bounds { controllers: 1, generations: 4, writes: 2, reports_lag: true, has_standby: true, ..FAILOVER };
     check(bounds, Bounds { generations: 6, ..bounds });
+}
+
+#[test]
+fn drains_begin_copies_and_give_them_up() {
+    for has_standby in [false, true] {
+        let bounds = Bounds { controllers: 1, generations: 4, writes: 2, reports_lag: true, ..FAILOVER };
+        let bounds = Bounds { has_standby, is_drained: true, ..bounds };
+        check(bounds, Bounds { generations: 6, ..bounds });
+    }
 }

@@ -140,12 +140,18 @@ impl Node {
     }
 
     /// A round from a node that takes its copy for the volume, rightly or not.
-    pub fn follow(&mut self, from: Location, volume: &Copy) -> Option<()> {
+    pub fn follow(&mut self, from: Location, volume: &Copy, is_drained: bool) -> Option<()> {
         let generation = volume.status.generation();
         let obeys = self.standby.as_ref().and_then(Copy::as_standby).is_none_or(|it| it.obeys(generation));
         let status = volume.status.of_standby(standby_of(Owner { node: from, generation }, volume.birth));
-        (obeys && self.copy.is_none() && volume.asks_for_standby && volume.status.allows_release(generation))
+        let is_wanted = volume.asks_for_standby || is_drained;
+        (obeys && self.copy.is_none() && is_wanted && volume.status.allows_release(generation))
             .then(|| self.standby = Some(Copy { status, has_point: true, ..volume.clone() }))
+    }
+
+    /// It is dropped, or a round writes to it in place, so that it has no point until that ends.
+    pub fn lose_standby(&mut self) -> Option<()> {
+        self.standby.take().map(drop)
     }
 
     pub fn promote(&mut self, here: &Location, generation: Generation) -> Option<()> {
