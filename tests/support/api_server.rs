@@ -256,21 +256,26 @@ impl ApiServer {
         self.create(CLAIMS, json!({"metadata": {"name": name}, "spec": spec}))
     }
 
-    /// Registers a webhook called `berth`, which the controller must serve at `address`.
+    /// Registers a webhook called `berth`, with the chart's rules, which the controller must serve at `address`.
     pub fn add_webhook(&self, address: &str) {
-        let webhook = |(name, resource): (&str, &str)| {
+        let manifest = std::fs::read_to_string("deploy/kubernetes/berth.yaml").unwrap();
+        let shipped = manifest.split("\n---\n").find(|it| it.contains("\nkind: MutatingWebhookConfiguration"));
+        let shipped: Value = serde_saphyr::from_str(shipped.unwrap()).unwrap();
+        let webhook = |shipped: &Value| {
+            let path = shipped["clientConfig"]["service"]["path"].as_str().unwrap();
             json!({
-                "name": format!("{name}.berth.csi.local"),
-                "clientConfig": {"url": format!("https://{address}/{name}")},
-                "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": [resource]}],
+                "name": shipped["name"],
+                "clientConfig": {"url": format!("https://{address}{path}")},
+                "rules": shipped["rules"],
                 "admissionReviewVersions": ["v1"],
                 "sideEffects": "None",
-                "failurePolicy": "Ignore",
+                "failurePolicy": shipped["failurePolicy"],
             })
         };
+        let webhooks: Vec<_> = shipped["webhooks"].as_array().unwrap().iter().map(webhook).collect();
         self.create(
             "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations",
-            json!({"metadata": {"name": "berth"}, "webhooks": ([("pods", "pods"), ("evictions", "pods/eviction")].map(webhook))}),
+            json!({"metadata": {"name": "berth"}, "webhooks": webhooks}),
         );
     }
 }

@@ -76,6 +76,7 @@ fn a_pods_volumes_are_copied_to_one_node_before_it_is_evicted() {
     lab.cordon("a", true);
     assert_holds(lab.hold(), &["is being copied to c", "Deleting the pod overrides"]);
     eventually("the claims are told", || lab.api.events("VolumeCopying").len() == 2);
+    eventually("neither waits for the other", || lab.nodes[0].log().matches("Transfer.Read").count() == 2);
     lab.let_copies_run();
     lab.await_release();
 
@@ -87,9 +88,13 @@ fn a_pods_volumes_are_copied_to_one_node_before_it_is_evicted() {
             .all(|(node, room)| lab.controller.capacity_at(Some(node), &[]).available_capacity == room * MI)
     });
 
-    lab.api.patch(NODES, "a", json!({"spec": {"taints": [{"key": "karpenter.sh/disrupted", "effect": "NoSchedule"}]}}));
-    lab.await_hold("copied to c");
-    lab.await_release();
+    for taint in ["ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted"] {
+        lab.api.patch(NODES, "a", json!({"spec": {"taints": []}}));
+        lab.await_standbys(&[]);
+        lab.api.patch(NODES, "a", json!({"spec": {"taints": [{"key": taint, "effect": "NoSchedule"}]}}));
+        lab.await_hold("copied to c");
+        lab.await_release();
+    }
     mounts.iter().for_each(|at| write_much(&at.target, 1, 3).unwrap());
     let (expected, written) = (fs::read(&mounts[0].target).unwrap(), lab.nodes[2].counted("write_bytes"));
     lab.stop_pod(0, &mounts);
@@ -196,6 +201,9 @@ fn with_no_room_the_hold_has_no_limit_and_with_a_slow_copy_it_has() {
     assert_holds(lab.controller.finding("drains")["finding"].as_str().unwrap(), &[remedy]);
     (0..2).for_each(|_| super::failover::outlast_the_grace_period());
     assert_holds(lab.hold(), &["cannot leave", remedy]);
+    let deletion =
+        lab.api.try_call("DELETE".parse().unwrap(), &format!("{PODS}/db?dryRun=All"), &json!({"dryRun": ["All"]}));
+    assert!(deletion.unwrap()["metadata"]["deletionTimestamp"].is_string());
 
     lab.controller.kill();
     assert_eq!(lab.hold(), "");
@@ -209,6 +217,24 @@ fn with_no_room_the_hold_has_no_limit_and_with_a_slow_copy_it_has() {
     assert!(lab.controller.json(&["volume", "get", "data"])["standby"]["dataAt"].is_null());
     lab.let_copies_run();
     eventually("the doctor is content", || lab.controller.finding("drains")["level"] == "ok");
+}
+
+#[test]
+fn the_hold_ends_when_the_rounds_stop_shrinking() {
+    let mut lab = with_webhook(Cluster::on_xfs(&["64Mi", "64Mi"]), &["--longest-eviction-hold", "1h"]);
+    // No round is short.
+    lab.nodes[1].restart_with(&["--transfer-bandwidth", "3Mi"]);
+    lab.await_node("b", true);
+    let mounts = lab.run_pod(0, &[&lab.provision("data", 9, "durability", "a")]);
+    write_noise(&mounts[0].target, 0, 9 * MI, 0);
+    lab.cordon("a", true);
+    lab.await_hold("copied to b");
+    let mut seeds = 1..;
+    eventually("the eviction goes ahead", || {
+        write_noise(&mounts[0].target, 0, 9 * MI, seeds.next().unwrap());
+        lab.hold().is_empty()
+    });
+    assert!(lab.nodes[0].log().matches("Transfer.Read").count() >= 2, "one long round has ended it");
 }
 
 #[test]

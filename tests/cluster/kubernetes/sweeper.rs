@@ -7,7 +7,7 @@ use tonic::Code::*;
 
 use super::Lab;
 use crate::{
-    block,
+    Cluster, block,
     security::dial,
     support::{own::sweeper_client::SweeperClient, *},
 };
@@ -21,16 +21,16 @@ struct Swept {
 
 impl Swept {
     fn start(flags: &[&str]) -> Self {
-        Self::start_on(&["16Gi"], flags)
+        Self::start_on(Cluster::start(&["16Gi"]), flags)
     }
 
-    fn start_on(sizes: &[&str], flags: &[&str]) -> Self {
+    fn start_on(cluster: Cluster, flags: &[&str]) -> Self {
         let metrics = new_address();
         let own = ["--sweeper-tls-dir", "tls/sweeper", "--sweep-interval", "200ms", "--metrics-listen", &metrics];
         let defaults =
             [["--sweep-grace", "0s"], ["--sweep-limit", "100"]].into_iter().filter(|[flag, _]| !flags.contains(flag));
         let flags: Vec<_> = own.into_iter().chain(defaults.flatten()).chain(flags.iter().copied()).collect();
-        Self { lab: Lab::start(sizes, &flags), metrics }
+        Self { lab: Lab::around(cluster, &flags), metrics }
     }
 
     fn metric(&self, name: &str) -> u64 {
@@ -92,7 +92,7 @@ fn by_sidecar(name: &str) -> Spec {
 
 #[test]
 fn what_lies_on_a_lost_node_halts_no_sweep() {
-    let mut swept = Swept::start_on(&["64Mi", "64Mi"], &["--sweep-limit", "20"]);
+    let mut swept = Swept::start_on(Cluster::start(&["64Mi", "64Mi"]), &["--sweep-limit", "20"]);
     let create = |name: &str, node| swept.lab.controller.create(&by_sidecar(name).on(&[node], &[])).unwrap();
     swept.unswept(|| {
         swept.lab.api.bind("kept", &create("kept", "a"));
@@ -103,6 +103,23 @@ fn what_lies_on_a_lost_node_halts_no_sweep() {
     swept.await_sweeps("halted", 2);
     swept.lab.api.delete(NODES, "b");
     swept.await_sweeps("done", 2);
+}
+
+#[test]
+fn a_standby_and_its_base_are_no_leaks() {
+    let swept = Swept::start_on(Cluster::on_xfs(&["64Mi", "64Mi"]), &[]);
+    let lab = &swept.lab;
+    swept.add_snapshot_crds();
+    let spec = by_sidecar("data").with("failover", "durability").with("standbyEvery", "1h").on(&["a"], &[]);
+    swept.unswept(|| lab.api.bind("data", &lab.controller.create(&spec).unwrap()));
+    lab.await_standbys(&["b"]);
+    let snapshots = || lab.nodes[0].inventory().unwrap()[1].iter().map(|it| it.id.clone()).collect::<Vec<_>>();
+    let base = snapshots();
+    lab.controller.create(&by_sidecar("leak").on(&["a"], &[])).unwrap();
+    eventually("the leak is reclaimed", || swept.names() == ["data"]);
+    swept.await_sweeps("done", 3);
+    lab.await_standbys(&["b"]);
+    assert!(base.len() == 1 && snapshots() == base && (0..2).all(|node| lab.trash(node).is_empty()));
 }
 
 #[test]
