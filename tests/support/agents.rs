@@ -173,6 +173,15 @@ impl Agent {
     }
 
     pub fn round(&self, id: &str, to: &Self) -> Result<(), Status> {
+        self.round_for(id, to, false)
+    }
+
+    /// One of those before a move.
+    pub fn early_round(&self, id: &str, to: &Self) -> Result<(), Status> {
+        self.round_for(id, to, true)
+    }
+
+    fn round_for(&self, id: &str, to: &Self, precedes_move: bool) -> Result<(), Status> {
         let start = std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos();
         // An earlier one that was cut off comes first.
         let version = until_not_aborted(|| match to.standby(id)?.map(|it| (it.copying, it.custody.unwrap())) {
@@ -184,8 +193,8 @@ impl Agent {
             }
             _ => to.follow(self.cut_round(id, to)?).and(Err(Status::aborted("it may have an earlier point"))),
         })?;
-        call(self.custodian().end_round(own::RoundRequest { volume: id.into(), version, ..Default::default() }))
-            .map(drop)
+        let end = own::RoundRequest { volume: id.into(), version, precedes_move, ..Default::default() };
+        call(self.custodian().end_round(end)).map(drop)
     }
 
     /// All steps of a move of the volume, which this node has had as `generation`. It can be repeated.
@@ -206,6 +215,12 @@ impl Agent {
             call(self.custodian().seal(own::Order { version, ..next.clone() }))?;
         }
         call(self.custodian().retire(next.clone())).and_then(|_| call(to.custodian().confirm(next))).map(drop)
+    }
+
+    /// With the volume's owner at `generation`.
+    pub fn drop_standby(&self, id: &str, generation: u64) -> Result<(), Status> {
+        let request = own::DropStandbyRequest { volume: id.into(), generation, to_trash: false };
+        call(self.custodian().drop_standby(request)).map(drop)
     }
 
     /// With the volume's lost node at `generation`. It can be repeated.

@@ -96,3 +96,18 @@ fn its_refusal_is_left_for_the_move() {
     a.hand_over(&id, 1, &b).unwrap();
     assert!(b.bytes_of(&id) == expected && failures() == 1.0);
 }
+
+#[test]
+fn an_earlier_base_is_freed_by_the_next_round_and_not_while_the_pod_may_be_stopping() {
+    let ([a, b], spec) = (on_xfs(""), Spec::new("data", "block", 16 * MI));
+    let id = a.create_unpinned(&spec).unwrap();
+    let snapshots = || a.inventory().unwrap()[1].len();
+    for (seed, count) in [(1_u8, 1), (2, 2), (3, 2)] {
+        write(&a, &spec, &id, i64::from(seed) * MI, MI, seed.into());
+        assert_eq!((a.sent_during(|| a.early_round(&id, &b).unwrap()), snapshots()), (1.0, count));
+    }
+    let expected = write(&a, &spec, &id, 0, MI, 4);
+    assert_eq!(a.sent_during(|| a.hand_over(&id, 1, &b).unwrap()), 1.0);
+    assert!(b.bytes_of(&id) == expected);
+    eventually("both are freed", || snapshots() == 0);
+}

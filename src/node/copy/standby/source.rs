@@ -172,17 +172,21 @@ impl Node {
 
     /// Frees what is older than the point that the standby has now, or everything if there is to be no standby.
     ///
-    /// A move's base stays whole, since a pod waits for whatever its last round reads.
+    /// Before a move it does nothing, since the pod may stop now. Freeing a snapshot of many extents would slow that for
+    /// seconds, so the next cut does it. And the pod would wait for whatever a trimmed base makes the last round read.
     pub async fn end_round(
         self: &Arc<Self>,
         id: VolumeId,
         point: Option<Version>,
         precedes_move: bool,
     ) -> Result<(), NodeError> {
+        if precedes_move && point.is_some() {
+            return Ok(());
+        }
         let _turn = self.rounds.acquire(id.name_digest()).await.ok_or(NodeError::Busy)?;
         let mut all = self.round_snapshots(id);
         let base = all.iter().find(|it| point == Some(Version::of(it.id))).cloned();
-        if let Some(id) = base.as_ref().map(|base| base.id).filter(|_| !precedes_move)
+        if let Some(id) = base.as_ref().map(|base| base.id)
             && let Err(error) = self.exclusively(id, move |lock| lock.trim_base(id)).await
         {
             tracing::warn!(%id, %error, "a round's base was not trimmed, so its volume's writes are slower");
@@ -193,7 +197,7 @@ impl Node {
         // Of the controllers that end a round, only the first finds any.
         let is_news = !all.is_empty();
         self.erase_round_snapshots(all).await?;
-        if let Some(base) = base.filter(|_| is_news && !precedes_move)
+        if let Some(base) = base.filter(|_| is_news)
             && let Err(error) = self.defragment(id, base).await
         {
             tracing::warn!(%error, "the volume was not defragmented, so its rounds are slower");
