@@ -12,6 +12,8 @@ use crate::{
 /// After a round that took no longer, the last one is short too.
 const SHORT_ROUND: Duration = Duration::from_secs(2);
 const REST: Duration = Duration::from_secs(5);
+/// kubectl asks for an eviction every 5 s, and no round should begin as the pod stops.
+const REST_FOR_EVICTION: Duration = Duration::from_secs(7);
 /// For a node that stays cordoned, and for a round that was refused. It grows with what a round costs.
 const LONG_REST: Duration = Duration::from_secs(30);
 const REST_FACTOR: u32 = 5;
@@ -116,7 +118,7 @@ impl Pace {
             Some(failure) if !has_rested(if failure.is_refusal { long_rest } else { REST }) => false,
             _ if plan.every.is_some_and(is_outdated) && has_rested(REST) => true,
             _ if precedes_move && self.has_copied_for(longest_hold) => has_rested(long_rest),
-            _ => precedes_move && (!self.is_caught_up || has_rested(REST)),
+            _ => precedes_move && (!self.is_caught_up || has_rested(REST_FOR_EVICTION)),
         }
     }
 
