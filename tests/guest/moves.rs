@@ -14,7 +14,8 @@ fn a_filesystem_keeps_its_data_between_pool_kinds_whoever_is_killed() {
     });
     let spec = Spec::new("data", "ext4", 16 * MI).with("provisioning", "thin").with("standbyEvery", "10s");
     let id = agents[0].create_unpinned(&spec).unwrap();
-    for (generation, victim) in (1..).zip([1, 0, 0, 1].into_iter().take(if is_soak() { 4 } else { 2 })) {
+    // The target and then the source, each on both kinds of pool.
+    for (generation, victim) in (1..).zip([1, 1, 0, 0].into_iter().take(if is_soak() { 4 } else { 2 })) {
         let seed = 4 * u8::try_from(generation).unwrap();
         let [from, to] = &agents;
         let at = from.use_volume(&spec, &id);
@@ -28,8 +29,10 @@ fn a_filesystem_keeps_its_data_between_pool_kinds_whoever_is_killed() {
         fs::write(agents[1].path("STALL"), "").unwrap();
         thread::scope(|scope| {
             let [from, to] = &agents;
+            let received = || to.metric(&["transfer_bytes_total", "received"]);
+            let before = received();
             let moving = scope.spawn(|| from.hand_over(&id, generation, to));
-            eventually("the last round runs", || to.metric(&["transfer_bytes_total", "received"]) > 0.0);
+            eventually("the last round runs", || received() > before);
             agents[victim].signal(Signal::SIGKILL);
             moving.join().unwrap().unwrap_err();
         });

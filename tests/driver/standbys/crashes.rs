@@ -1,4 +1,4 @@
-//! A power cut at each durable step of a round, of a move by way of a standby, of a last round, and of a promotion.
+//! A power cut at each durable step of a round, of a move by way of a standby, of a last round, of a promotion, and of a drain.
 
 use tonic::{Code::*, Status};
 
@@ -27,7 +27,9 @@ impl Story {
         let has_point = |agent: &Agent| {
             agent.standby(&self.id).unwrap().is_some_and(|it| it.custody.unwrap().point_unix_nanos.is_some())
         };
-        let had_point = self.agents.each_ref().map(has_point);
+        // The copy for a mere move is written in place.
+        let stays_whole = self.spec.0.parameters.contains_key("standbyEvery");
+        let had_point = self.agents.each_ref().map(|agent| stays_whole && has_point(agent));
         let arm = |fatal| {
             self.agents.iter().for_each(|it| fs::write(it.path("CRASH_AT"), format!("{} {fatal}", self.acts)).unwrap())
         };
@@ -68,34 +70,22 @@ impl Story {
     }
 }
 
-#[test]
-fn leaves_the_standby_at_one_point_and_loses_nothing() {
-    let (mut agents, spec) = (on_xfs(",size=64Mi"), with_standby("block", 2 * MI));
+/// Tells `tale` of a new volume over and over, with the cuts at one step after another, until there is none so late.
+fn at_each_step(spec: Spec, tale: impl Fn(&mut Story, u64, &str)) {
+    let mut agents = on_xfs(",size=64Mi");
     agents.iter_mut().for_each(|agent| agent.count_steps());
     let mut story = Story { agents, spec, id: String::new(), points: Vec::new(), kills: 0, acts: 0 };
     let stride = if is_soak() { 1 } else { 2 };
     for fatal in (1 + seed() % stride..).step_by(stride.try_into().unwrap()) {
         let (id, before) = (story.agents[0].create_unpinned(&story.spec).unwrap(), story.kills);
         (story.id, story.points) = (id.clone(), Vec::new());
-        for _ in 0..2 {
-            story.write(0);
-            story.act(fatal, |[a, b], id| a.round(id, b));
-            story.assert_newest(1, &standby_id(&id));
-        }
-        story.write(0);
-        story.act(fatal, |[a, b], id| a.hand_over(id, 1, b));
-        story.assert_newest(1, &id);
-        story.assert_newest(0, &standby_id(&id));
-        story.write(1);
-        story.act(fatal, |[a, b], id| b.round(id, a));
-        story.write(1);
-        story.act(fatal, |[a, b], id| b.last_round(id, a));
-        story.act(fatal, |[a, _], id| a.promote(id, 2));
-        story.assert_newest(0, &id);
-
+        tale(&mut story, fatal, &id);
         for agent in &mut story.agents {
-            agent.delete(&id).unwrap();
-            agent.inventory().unwrap()[1].iter().for_each(|snapshot| agent.delete_snapshot(&snapshot.id).unwrap());
+            // One that it has left refuses.
+            let _ = agent.delete(&id);
+            let [_, snapshots, trash] = agent.inventory().unwrap();
+            snapshots.iter().for_each(|snapshot| agent.delete_snapshot(&snapshot.id).unwrap());
+            trash.iter().for_each(|old| agent.purge(&old.id).unwrap());
             eventually("all is freed", || agent.on_disk_count() == 0 && agent.capacity(&[]) == 64 * MI);
         }
         if story.kills == before {
@@ -104,6 +94,49 @@ fn leaves_the_standby_at_one_point_and_loses_nothing() {
     }
     println!("{} kills", story.kills);
     assert!(story.kills > 50);
+}
+
+#[test]
+fn leaves_the_standby_at_one_point_and_loses_nothing() {
+    at_each_step(with_standby("block", 2 * MI), |story, fatal, id| {
+        for _ in 0..2 {
+            story.write(0);
+            story.act(fatal, |[a, b], id| a.round(id, b));
+            story.assert_newest(1, &standby_id(id));
+        }
+        story.write(0);
+        story.act(fatal, |[a, b], id| a.hand_over(id, 1, b));
+        story.assert_newest(1, id);
+        story.assert_newest(0, &standby_id(id));
+        story.write(1);
+        story.act(fatal, |[a, b], id| b.round(id, a));
+        story.write(1);
+        story.act(fatal, |[a, b], id| b.last_round(id, a));
+        story.act(fatal, |[a, _], id| a.promote(id, 2));
+        story.assert_newest(0, id);
+        assert!(story.agents.iter().all(|agent| agent.inventory().unwrap()[2].is_empty()));
+    });
+}
+
+#[test]
+fn loses_nothing_in_a_drain_that_is_called_off_or_that_returns_to_its_old_copy() {
+    at_each_step(Spec::new("data", "block", 2 * MI), |story, fatal, id| {
+        story.write(0);
+        story.agents[0].round(id, &story.agents[1]).unwrap();
+        story.act(fatal, |[_, b], id| b.drop_standby(id, 1));
+        assert!(story.agents[1].standby(id).unwrap().is_none());
+        for (from, generation) in [(0, 1), (1, 2)] {
+            for _ in 0..2 {
+                story.write(from);
+                story.act(fatal, |agents, id| agents[from].early_round(id, &agents[1 - from]));
+            }
+            assert!(story.agents[1 - from].inventory().unwrap()[2].is_empty(), "the old copy is not the base");
+            story.write(from);
+            story.act(fatal, |agents, id| agents[from].last_round(id, &agents[1 - from]));
+            story.act(fatal, |agents, id| agents[from].hand_over(id, generation, &agents[1 - from]));
+            story.assert_newest(1 - from, id);
+        }
+    });
 }
 
 /// The standby is killed while it applies a journal of 2 MiB. Returns the id, that journal's file, and the new point.

@@ -44,8 +44,9 @@ fn the_promoted_copy_is_sound_and_has_every_commit_before_its_time() {
         let (script, prefix, run) = (logs.join("script"), logs.join(number.to_string()), format!("run={number}"));
         let load = ["-n", "-c", "4", "-T", "600", "-D", "number=0", "-D", &run, "-f", text(&script)];
         let (delay, loses_power_too) = (Duration::from_millis(dice.roll(1500)), dice.roll(3) == 0);
+        let point = |standby: &Agent| Some(standby.standby(&id).ok()??.custody?.point_unix_nanos.unwrap());
         owner.round(&id, standby).unwrap();
-        thread::scope(|scope| {
+        let reported_before = thread::scope(|scope| {
             scope.spawn(|| postgres.try_run("pgbench", &[&load[..], &["-l", "--log-prefix", text(&prefix)]].concat()));
             let killing = scope.spawn(|| {
                 eventually("it commits", || {
@@ -53,15 +54,19 @@ fn the_promoted_copy_is_sound_and_has_every_commit_before_its_time() {
                 });
                 owner.round(&id, standby).unwrap();
                 thread::scope(|scope| {
-                    scope.spawn(|| while owner.round(&id, standby).is_ok() {});
+                    let points = std::iter::from_fn(|| owner.round(&id, standby).ok().and_then(|()| point(standby)));
+                    let rounds = scope.spawn(|| points.last());
                     thread::sleep(delay);
+                    let was_in_a_round = !rounds.is_finished();
                     owner.signal(nix::sys::signal::Signal::SIGKILL);
                     loses_power_too.then(|| standby.signal(nix::sys::signal::Signal::SIGKILL));
-                });
+                    assert!(was_in_a_round, "a round has failed by itself");
+                    rounds.join().unwrap()
+                })
             });
             let killed = killing.join();
             postgres.stop();
-            killed.unwrap();
+            killed.unwrap()
         });
         owner.wait();
         if loses_power_too {
@@ -70,7 +75,8 @@ fn the_promoted_copy_is_sound_and_has_every_commit_before_its_time() {
             standby.start();
         }
 
-        let reported = standby.standby(&id).unwrap().unwrap().custody.unwrap().point_unix_nanos.unwrap();
+        let reported = point(standby).unwrap();
+        assert!(Some(reported) >= reported_before, "a point that was reported is lost");
         standby.promote(&id, 1 + 2 * number).unwrap();
         postgres = Postgres::recover(&standby.use_volume(&spec, &id).target);
         let new = acknowledged(&logs, number, reported);
