@@ -3,8 +3,9 @@
 # SCALES lists pgbench's scales, of which 70 are 1 GiB. The times are printed, and only a release build's mean anything.
 # BANDWIDTH caps each transfer's bytes a second, as a network would.
 # DRAINS is how often each database is drained. COMPRESS=1 puts the drained node's disk on a btrfs that compresses,
-# for a machine that has room for only one copy of the database.
+# for a machine that has room for only one copy of the database. One pass writes to that disk, and so is no baseline then.
 set -euo pipefail
+shopt -s inherit_errexit
 berth_binary=$(realpath "$1")
 cd "$(dirname "$0")/../.."
 unset KUBECONFIG
@@ -16,13 +17,13 @@ pool_path=/var/lib/berth-e2e-xfs
 
 # loop_on_btrfs NODE IMAGE: a loop device on a copy of IMAGE that is stored compressed.
 loop_on_btrfs() {
-  local path=/var/lib/berth-e2e-btrfs
+  local path=$STATE/btrfs
   truncate -s 256G "$STATE/btrfs.disk"
   mkfs.btrfs -q "$STATE/btrfs.disk" >/dev/null
-  on "$1" mount --mkdir -o compress-force=lzo,discard "$(losetup --find --show --direct-io=on "$STATE/btrfs.disk")" $path
+  on "$1" mount --mkdir -o compress-force=lzo,discard "$(losetup --find --show --direct-io=on "$STATE/btrfs.disk")" "$path"
   # mkfs has reserved blocks in its file, and btrfs would never compress that one.
-  on "$1" cp --sparse=always "$2" $path/disk
-  on "$1" losetup --find --show $path/disk | tee -a "$STATE/loops"
+  on "$1" cp --sparse=always "$2" "$path/disk"
+  on "$1" losetup --find --show "$path/disk"
 }
 
 the_nodes_get_pools_on_xfs() {
@@ -92,26 +93,31 @@ agent_log() { driver logs "$(driver get pods -l app.kubernetes.io/component=node
 # calls NODE METHOD SINCE: the start and the end of each such call, in seconds.
 calls() {
   agent_log "$1" "$3" |
-    sed -nE "/method=\"$2\"/ s/^([^ ]+) .* answered .*micros=([0-9]+).*/\\1 \\2/p" |
+    sed -nE "/method=\"$2\"/ s/^([^ ]+) .* micros=([0-9]+).*/\\1 \\2/p" |
     while read -r time micros; do date -d "$time" "+%s.%N $micros"; done | awk '{ printf "%.3f %.3f\n", $1 - $2 / 1e6, $1 }'
 }
 # From the first one's start to the last one's end, so kubelet's pauses between its tries count too.
 span() { awk 'NR == 1 { start = $1 } { end = $2 } END { if (!NR) exit 1; printf "%.2f", end - start }'; }
+# time_of WORDS: that of the log's last line with them, in seconds.
+time_of() { grep "$1" | tail -n 1 | cut -d' ' -f1 | date -f - +%s.%N; }
 # last_round OLD_NODE NEW_NODE SINCE: from the end of the unstage until the new node has all data.
 last_round() {
   local whole
-  whole=$(date -d "$(agent_log "$2" "$3" | awk '/the copy is whole/ { time = $1 } END { print time }')" +%s.%N)
+  whole=$(agent_log "$2" "$3" | time_of 'the copy is whole')
   calls "$1" NodeUnstageVolume "$3" | awk -v whole="$whole" '{ end = $2 } END { printf "%.2f", whole - end }'
 }
 has_answered() { calls "$@" | awk 'END { print (NR > 0) }'; }
 now() { date -u +%FT%T.%NZ; }
-# outage POD NODE SINCE: from the last commit until the old pod has stopped on NODE, and until the next server has started.
+# outage POD NODE SINCE: from the last commit until the old pod has stopped on NODE, and until the next server is ready.
 outage() {
-  local last stopped started
-  last=$(find "$STATE"/bank.* -name "$1.*" -exec awk '{ printf "%d.%06d\n", $5, $6 }' {} + | sort -n | tail -n 1)
-  stopped=$(calls "$2" NodeUnpublishVolume "$3" | awk 'NR == 1 { print $1 }')
-  started=$(query "$1" 'select extract(epoch from pg_postmaster_start_time())')
-  echo "$last $stopped $started" | awk '{ printf "down for %.2f s, of which the old pod took %.2f s to stop", $3 - $1, $2 - $1 }'
+  local commits last rate stopped ready
+  commits=$(find "$STATE"/bank.* -name "$1.*" -exec awk '{ printf "%d.%06d\n", $5, $6 }' {} + | sort -n)
+  last=$(tail -n 1 <<<"$commits")
+  rate=$(awk -v last="$last" '$1 > last - 30 { count++ } END { printf "%d", count / 30 }' <<<"$commits")
+  stopped=$(calls "$2" NodeUnpublishVolume "$3" | awk 'NR == 1 { print $1 } END { exit !NR }')
+  ready=$(app logs --timestamps "$1" | time_of 'ready to accept connections')
+  echo "$last $stopped $ready $rate" |
+    awk '{ printf "down for %.2f s, of which the old pod took %.2f s to stop, after %d commits a second", $3 - $1, $2 - $1, $4 }'
 }
 # The trim returns the room to the machine's disk.
 purge() {
@@ -122,14 +128,15 @@ purge() {
 
 # one_pass NAME: moves it to the second node while no pod uses it.
 one_pass() {
-  local since answered
+  local since answered took
   app scale "statefulset/$1" --replicas 0 >/dev/null
   until_prints '[]' volume "data-$1-0" .mounts
   until_prints "" app get pods -o name
   since=$(now)
   client volume move "$(volume_of "data-$1-0")" --to $second >/dev/null
   answered=$(echo "$(date -d "$since" +%s.%N) $(date +%s.%N)" | awk '{ printf "%.2f", $2 - $1 }')
-  echo "    one pass: $(calls $second 'Custodian.(Adopt|Confirm)' "$since" | span) s, and $answered s by the client's clock"
+  took=$(calls $second 'Custodian.(Adopt|Confirm)' "$since" | span)
+  echo "    one pass: $took s, and $answered s by the client's clock"
   purge "data-$1-0"
   app scale "statefulset/$1" --replicas 1 >/dev/null
   await_database "$1-0"
@@ -137,33 +144,38 @@ one_pass() {
 
 # drain_under_load NAME SECONDS: from the second node to the first.
 drain_under_load() {
-  local since unpublish unstage stage publish
+  local since unpublish unstage stage publish round down
   # Until its buffers have all been used, a database has less to write at shutdown the earlier it is stopped.
   load_database "$1-0" 12000
   since=$(now)
   drain_with_data $second --timeout="$2s"
   same "the owner when the drain returns" $first "$(volume "data-$1-0" .node)"
   await_database "$1-0"
-  unpublish=$(calls $second NodeUnpublishVolume "$since" | span) unstage=$(calls $second NodeUnstageVolume "$since" | span)
-  stage=$(calls $first NodeStageVolume "$since" | span) publish=$(calls $first NodePublishVolume "$since" | span)
-  echo "    pods waited for unpublish $unpublish s, stage $stage s and publish $publish s;" \
-    "unstage $unstage s, last round $(last_round $second $first "$since") s"
+  unpublish=$(calls $second NodeUnpublishVolume "$since" | span)
+  unstage=$(calls $second NodeUnstageVolume "$since" | span)
+  stage=$(calls $first NodeStageVolume "$since" | span)
+  publish=$(calls $first NodePublishVolume "$since" | span)
+  round=$(last_round $second $first "$since")
+  echo "    pods waited for unpublish $unpublish s, stage $stage s and publish $publish s; unstage $unstage s, last round $round s"
   wait
-  echo "    the drain: $(outage "$1-0" $second "$since")"
+  down=$(outage "$1-0" $second "$since")
+  echo "    the drain: $down"
   kube uncordon $second >/dev/null
   holds "the events" "Normal data-$1-0" "$(events VolumeCopying)"
   purge "data-$1-0"
   driver_is_up
 }
 
+# On the second node, so that it stops on the same disk as in the drain.
 restart_under_load() {
-  local since
+  local since down
   load_database "$1-0" 12000
   since=$(now)
   app delete pod "$1-0" >/dev/null
   await_database "$1-0"
   wait
-  echo "    a restart in place: $(outage "$1-0" "$(node_of "$1")" "$since")"
+  down=$(outage "$1-0" $second "$since")
+  echo "    a restart in place: $down"
 }
 
 a_drain_loses_no_commit_and_waits_only_for_the_rest() {
@@ -176,9 +188,9 @@ a_drain_loses_no_commit_and_waits_only_for_the_rest() {
     echo "    a database of $(query "$name-0" "select pg_size_pretty(pg_database_size('postgres'))")"
     for _ in $(seq "${DRAINS:-1}"); do
       one_pass "$name"
+      restart_under_load "$name"
       drain_under_load "$name" $((240 + scale / 3))
     done
-    restart_under_load "$name"
     check_bank "$name-0"
     remove "statefulset/$name" "pvc/data-$name-0"
     on $first fstrim $pool_path
