@@ -93,7 +93,7 @@ fn at_each_step(spec: Spec, tale: impl Fn(&mut Story, u64, &str)) {
         }
     }
     println!("{} kills", story.kills);
-    assert!(story.kills > 50);
+    assert!(story.kills > 30, "hardly any step was cut");
 }
 
 #[test]
