@@ -71,7 +71,8 @@ impl Story {
 }
 
 /// Tells `tale` of a new volume over and over, with the cuts at one step after another, until there is none so late.
-fn at_each_step(spec: Spec, tale: impl Fn(&mut Story, u64, &str)) {
+/// The tale ends by deleting the volume.
+fn at_each_step(spec: Spec, fewest_kills: usize, tale: impl Fn(&mut Story, u64, &str)) {
     let mut agents = on_xfs(",size=64Mi");
     agents.iter_mut().for_each(|agent| agent.count_steps());
     let mut story = Story { agents, spec, id: String::new(), points: Vec::new(), kills: 0, acts: 0 };
@@ -81,8 +82,6 @@ fn at_each_step(spec: Spec, tale: impl Fn(&mut Story, u64, &str)) {
         (story.id, story.points) = (id.clone(), Vec::new());
         tale(&mut story, fatal, &id);
         for agent in &mut story.agents {
-            // One that it has left refuses.
-            let _ = agent.delete(&id);
             let [_, snapshots, trash] = agent.inventory().unwrap();
             snapshots.iter().for_each(|snapshot| agent.delete_snapshot(&snapshot.id).unwrap());
             trash.iter().for_each(|old| agent.purge(&old.id).unwrap());
@@ -93,12 +92,12 @@ fn at_each_step(spec: Spec, tale: impl Fn(&mut Story, u64, &str)) {
         }
     }
     println!("{} kills", story.kills);
-    assert!(story.kills > 30, "hardly any step was cut");
+    assert!(story.kills > fewest_kills, "hardly any step was cut");
 }
 
 #[test]
 fn leaves_the_standby_at_one_point_and_loses_nothing() {
-    at_each_step(with_standby("block", 2 * MI), |story, fatal, id| {
+    at_each_step(with_standby("block", 2 * MI), 50, |story, fatal, id| {
         for _ in 0..2 {
             story.write(0);
             story.act(fatal, |[a, b], id| a.round(id, b));
@@ -115,12 +114,13 @@ fn leaves_the_standby_at_one_point_and_loses_nothing() {
         story.act(fatal, |[a, _], id| a.promote(id, 2));
         story.assert_newest(0, id);
         assert!(story.agents.iter().all(|agent| agent.inventory().unwrap()[2].is_empty()));
+        story.agents.iter().for_each(|agent| agent.delete(id).unwrap());
     });
 }
 
 #[test]
 fn loses_nothing_in_a_drain_that_is_called_off_or_that_returns_to_its_old_copy() {
-    at_each_step(Spec::new("data", "block", 2 * MI), |story, fatal, id| {
+    at_each_step(Spec::new("data", "block", 2 * MI), 40, |story, fatal, id| {
         story.write(0);
         story.agents[0].round(id, &story.agents[1]).unwrap();
         story.act(fatal, |[_, b], id| b.drop_standby(id, 1));
@@ -136,6 +136,7 @@ fn loses_nothing_in_a_drain_that_is_called_off_or_that_returns_to_its_old_copy()
             story.act(fatal, |agents, id| agents[from].hand_over(id, generation, &agents[1 - from]));
             story.assert_newest(1 - from, id);
         }
+        story.agents[0].delete(id).unwrap();
     });
 }
 
