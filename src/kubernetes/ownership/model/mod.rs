@@ -4,62 +4,21 @@
 //! Any node may be out of reach for any call, and any may be found lost. It is off at that moment, and may be back
 //! at the next.
 
+mod checks;
 mod controllers;
 mod nodes;
+mod shared;
 
-use std::{
-    collections::HashMap,
-    fmt,
-    hash::{DefaultHasher, Hash, Hasher},
-    ops::Deref,
-    sync::Arc,
-};
+use std::{collections::HashMap, sync::Arc};
 
 use controllers::{Next, Round, Task, View, index, location, lost_node};
 use nodes::{Copy, Node};
 use parking_lot::Mutex;
-use stateright::{Checker, Expectation, HasDiscoveries, Model, Property};
+use shared::Shared;
+use stateright::{Model, Property};
 
 use super::step::Order;
 use crate::volume::{Failover, Generation, Owner, State, Status, Version};
-
-/// A value that is hashed once and never copied, which makes the check quick enough for a debug build.
-#[derive(Clone)]
-pub struct Shared<T>(u64, Arc<T>);
-
-impl<T: Hash> From<T> for Shared<T> {
-    fn from(value: T) -> Self {
-        let mut hasher = DefaultHasher::new();
-        value.hash(&mut hasher);
-        Self(hasher.finish(), value.into())
-    }
-}
-
-impl<T> Hash for Shared<T> {
-    fn hash<H: Hasher>(&self, hasher: &mut H) {
-        hasher.write_u64(self.0);
-    }
-}
-
-impl<T> PartialEq for Shared<T> {
-    fn eq(&self, other: &Self) -> bool {
-        self.0 == other.0
-    }
-}
-
-impl<T> Deref for Shared<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.1
-    }
-}
-
-impl<T: fmt::Debug> fmt::Debug for Shared<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.1.fmt(f)
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Hash)]
 struct World {
@@ -431,76 +390,5 @@ impl Model for Handover {
             }));
         }
         properties
-    }
-}
-
-/// `deeper` is for `make soak`.
-fn check(usual: Bounds, deeper: Bounds) {
-    let bounds = if std::env::var_os("BERTH_SOAK").is_some() { deeper } else { usual };
-    let model = Handover { bounds, idle: Task::Idle.into(), options: Mutex::default(), outcomes: Mutex::default() };
-    let checker = model.checker().finish_when(HasDiscoveries::AnyFailures).spawn_bfs().join();
-    println!("{bounds:?}: {} states", checker.unique_state_count());
-    for property in checker.model().properties().iter().filter(|it| it.expectation == Expectation::Always) {
-        if let Some(path) = checker.discovery(property.name) {
-            path.into_states().iter().for_each(|state| println!("{state:?}"));
-            panic!("after the states above, it is not true that {}", property.name);
-        }
-    }
-    checker.assert_properties();
-}
-
-const MOVE: Bounds = Bounds {
-    failover: Failover::Durability,
-    nodes: 2,
-    controllers: 2,
-    generations: 2,
-    writes: 1,
-    reports_lag: true,
-    has_standby: false,
-    is_drained: false,
-};
-const FAILOVER: Bounds =
-    Bounds { failover: Failover::Availability, generations: 3, writes: 0, reports_lag: false, ..MOVE };
-
-#[test]
-fn two_controllers_race_over_a_move() {
-    check(MOVE, Bounds { generations: 3, ..MOVE });
-}
-
-#[test]
-fn two_controllers_race_over_a_move_and_a_failover() {
-    check(FAILOVER, Bounds { writes: 1, ..FAILOVER });
-}
-
-#[test]
-fn a_volume_goes_back_and_forth() {
-    let bounds = Bounds { controllers: 1, generations: 5, writes: 2, reports_lag: true, ..FAILOVER };
-    check(bounds, Bounds { generations: 7, ..bounds });
-}
-
-#[test]
-fn a_third_node_competes() {
-    let bounds = Bounds { nodes: 3, controllers: 1, ..FAILOVER };
-    check(bounds, Bounds { writes: 1, ..bounds });
-}
-
-#[test]
-fn two_controllers_race_over_a_promotion() {
-    let bounds = Bounds { failover: Failover::Durability, has_standby: true, ..FAILOVER };
-    check(bounds, Bounds { writes: 1, ..bounds });
-}
-
-#[test]
-fn a_volume_and_its_standby_change_places() {
-    let bounds = Bounds { controllers: 1, generations: 4, writes: 2, reports_lag: true, has_standby: true, ..FAILOVER };
-    check(bounds, Bounds { generations: 6, ..bounds });
-}
-
-#[test]
-fn drains_begin_copies_and_give_them_up() {
-    for has_standby in [false, true] {
-        let bounds = Bounds { controllers: 1, generations: 4, writes: 2, reports_lag: true, ..FAILOVER };
-        let bounds = Bounds { has_standby, is_drained: true, ..bounds };
-        check(bounds, Bounds { generations: 6, ..bounds });
     }
 }
