@@ -34,6 +34,11 @@ the_chart_renders_as_its_source_does() {
   holds "the objects" "berth:$version" "$packaged"
 }
 
+the_plugin_has_no_symbols() {
+  tar -xzf "$dist/kubectl-berth-$version"-linux-*.tar.gz
+  holds "what nm says" "no symbols" "$(nm kubectl-berth 2>&1 | head -n 1)"
+}
+
 krew_installs_the_plugin() {
   command -v krew >/dev/null || fail "this needs krew on PATH"
   KREW_ROOT=$work/krew krew install --manifest "$dist/berth.yaml" --archive "$dist/kubectl-berth-$version"-linux-*.tar.gz 2>krew.log ||
@@ -55,4 +60,5 @@ scenario the_chart_renders_as_its_source_does
 scenario the_image_has_the_driver_and_its_tools
 scenario the_crate_installs_and_runs_the_readme
 scenario a_git_url_installs_and_runs_the_readme
+scenario the_plugin_has_no_symbols
 scenario krew_installs_the_plugin
