@@ -113,10 +113,18 @@ pub async fn check(stores: &Stores, asked: &berth::CheckStoreRequest) -> Result<
     Ok(berth::StoreCheck { verdicts: verdicts.into_iter().map(describe).collect(), next_token: token(next) })
 }
 
-/// Each is described after the check, which is how its volume's node hears of it.
-pub fn spoiled(check: &berth::StoreCheck) -> Vec<BackupId> {
+/// That is how each one's volume hears of it. The check's result stands even if one cannot.
+pub async fn describe_spoiled<T, F>(check: &berth::StoreCheck, describe: impl Fn(BackupId) -> F)
+where
+    F: Future<Output = Result<T, Refusal>>,
+{
     let spoiled = check.verdicts.iter().filter(|verdict| verdict.fault_count > 0);
-    spoiled.filter_map(|verdict| verdict.backup.as_ref()?.id.parse().ok()).collect()
+    let spoiled: Vec<BackupId> = spoiled.filter_map(|verdict| verdict.backup.as_ref()?.id.parse().ok()).collect();
+    for id in spoiled {
+        if let Err(error) = describe(id.clone()).await {
+            tracing::warn!(%id, %error, "a spoiled backup may still count as its volume's last; check the store again");
+        }
+    }
 }
 
 impl Routed {

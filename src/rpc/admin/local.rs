@@ -93,9 +93,7 @@ impl Admin for Local {
     async fn check_store(&self, call: Request<berth::CheckStoreRequest>) -> Reply<berth::StoreCheck> {
         let work = async {
             let check = backups::check(&self.node.backups.stores, call.get_ref()).await?;
-            for id in backups::spoiled(&check) {
-                let _ = self.node.backup(&id).await;
-            }
+            backups::describe_spoiled(&check, |id| async move { Ok(self.node.backup(&id).await?) }).await;
             Ok(check)
         };
         self.calls.change("Admin.CheckStore", "", work).await

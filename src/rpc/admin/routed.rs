@@ -160,9 +160,7 @@ impl Admin for Routed {
                 Some(link) => link.ask(AdminClient::new(link.channel()).check_store(asked.clone())).await?,
                 None => backups::check(&self.stores, asked).await?,
             };
-            for id in backups::spoiled(&check) {
-                let _ = self.describe_backup(&id).await;
-            }
+            backups::describe_spoiled(&check, |id| async move { self.describe_backup(&id).await }).await;
             Ok(check)
         };
         self.calls.change("Admin.CheckStore", "", work).await
