@@ -173,18 +173,20 @@ impl Agent {
     }
 
     pub fn round(&self, id: &str, to: &Self) -> Result<(), Status> {
-        self.round_for(id, to, false)
+        let end = own::RoundRequest { volume: id.into(), version: self.send_point(id, to)?, ..Default::default() };
+        call(self.custodian().end_round(end)).map(drop)
     }
 
-    /// One of those before a move.
+    /// One of those before a move, which a controller does not end.
     pub fn early_round(&self, id: &str, to: &Self) -> Result<(), Status> {
-        self.round_for(id, to, true)
+        self.send_point(id, to).map(drop)
     }
 
-    fn round_for(&self, id: &str, to: &Self, precedes_move: bool) -> Result<(), Status> {
+    /// Returns its version.
+    fn send_point(&self, id: &str, to: &Self) -> Result<Option<u64>, Status> {
         let start = std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos();
         // An earlier one that was cut off comes first.
-        let version = until_not_aborted(|| match to.standby(id)?.map(|it| (it.copying, it.custody.unwrap())) {
+        until_not_aborted(|| match to.standby(id)?.map(|it| (it.copying, it.custody.unwrap())) {
             Some((None, custody)) if custody.point_unix_nanos.is_some_and(|time| u128::from(time) > start) => {
                 Ok(custody.version)
             }
@@ -192,9 +194,7 @@ impl Agent {
                 Err(Status::aborted("it applies its journal"))
             }
             _ => to.follow(self.cut_round(id, to)?).and(Err(Status::aborted("it may have an earlier point"))),
-        })?;
-        let end = own::RoundRequest { volume: id.into(), version, precedes_move, ..Default::default() };
-        call(self.custodian().end_round(end)).map(drop)
+        })
     }
 
     /// All steps of a move of the volume, which this node has had as `generation`. It can be repeated.

@@ -48,13 +48,8 @@ impl Link {
     }
 
     /// With no point, the owner keeps no base.
-    pub async fn end_round(&self, id: VolumeId, point: Option<Version>, precedes_move: bool) -> Result<(), RouteError> {
-        let request = berth::RoundRequest {
-            volume: id.into(),
-            version: point.map(|it| it.0),
-            precedes_move,
-            ..Default::default()
-        };
+    pub async fn end_round(&self, id: VolumeId, point: Option<Version>) -> Result<(), RouteError> {
+        let request = berth::RoundRequest { volume: id.into(), version: point.map(|it| it.0), ..Default::default() };
         self.ask(self.handovers().end_round(request)).await.map(drop)
     }
 

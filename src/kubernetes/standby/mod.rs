@@ -123,7 +123,7 @@ impl Standbys {
             // One that merely has no plan right now keeps it.
             let plan = self.caches.pv_of(id).and_then(|pv| self.placer.plan(&pv));
             if let Some(link) = plan.and_then(|plan| self.cluster.directory().link(&plan.copy.holder).ok()) {
-                tokio::spawn(async move { link.end_round(id, None, false).await });
+                tokio::spawn(async move { link.end_round(id, None).await });
             }
         }
     }

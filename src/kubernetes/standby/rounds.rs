@@ -122,10 +122,10 @@ impl Standbys {
             };
             match step.await {
                 Err(error) if error.is(VerdictKind::Busy) => tokio::time::sleep(RETRY_PAUSE).await,
-                point => {
-                    let precedes_move = self.memory.paces.lock().get(&id).is_some_and(Pace::precedes_move);
-                    return Ok(source.end_round(id, point?, precedes_move).await?);
-                }
+                // The pod may stop now. Freeing a snapshot of many extents would slow that for seconds, so the next cut
+                // does it. And the pod would wait for whatever a trimmed base makes the last round read.
+                Ok(Some(_)) if self.memory.paces.lock().get(&id).is_some_and(Pace::precedes_move) => break,
+                point => return Ok(source.end_round(id, point?).await?),
             }
         }
         Ok(())

@@ -172,10 +172,8 @@ impl Custodian for AgentService {
     }
 
     async fn end_round(&self, call: Request<berth::RoundRequest>) -> Reply<berth::Done> {
-        let berth::RoundRequest { volume, version, precedes_move, .. } = call.get_ref();
-        let work = async {
-            Ok(self.local.node.end_round(request::id(volume)?, version.map(Version), *precedes_move).await.map(done)?)
-        };
+        let berth::RoundRequest { volume, version, .. } = call.get_ref();
+        let work = async { Ok(self.local.node.end_round(request::id(volume)?, version.map(Version)).await.map(done)?) };
         self.local.calls.change("Custodian.EndRound", volume, work).await
     }
 

@@ -130,6 +130,7 @@ fn the_last_round_does_not_wait_for_the_next_pod_and_is_not_ordered_over_and_ove
     let before = orders();
     outlast_the_grace_period();
     assert!(before > 0 && orders() - before <= 1, "{before}, and then {}", orders());
+    assert!(!lab.nodes[0].log().contains("Custodian.EndRound"), "its work would be in the way of the pod's stop");
     lab.api.delete(PODS, "db");
     assert_data(&lab.run_pod(1, &[&volume])[0].target, 1);
 }

@@ -171,18 +171,7 @@ impl Node {
     }
 
     /// Frees what is older than the point that the standby has now, or everything if there is to be no standby.
-    ///
-    /// Before a move it does nothing, since the pod may stop now. Freeing a snapshot of many extents would slow that for
-    /// seconds, so the next cut does it. And the pod would wait for whatever a trimmed base makes the last round read.
-    pub async fn end_round(
-        self: &Arc<Self>,
-        id: VolumeId,
-        point: Option<Version>,
-        precedes_move: bool,
-    ) -> Result<(), NodeError> {
-        if precedes_move && point.is_some() {
-            return Ok(());
-        }
+    pub async fn end_round(self: &Arc<Self>, id: VolumeId, point: Option<Version>) -> Result<(), NodeError> {
         let _turn = self.rounds.acquire(id.name_digest()).await.ok_or(NodeError::Busy)?;
         let mut all = self.round_snapshots(id);
         let base = all.iter().find(|it| point == Some(Version::of(it.id))).cloned();
