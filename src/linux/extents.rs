@@ -20,6 +20,8 @@ use crate::volume::Bytes;
 const ANY_END: u64 = i64::MAX.unsigned_abs();
 /// Mapping so many takes a millisecond or two.
 const EXTENTS_PER_REPORT: usize = 512;
+/// They take 20 MB.
+const MOST_EARLY_EXTENTS: usize = 500_000;
 
 /// Allocates every block below `size`, and leaves the file's length and content as they are.
 ///
@@ -129,14 +131,37 @@ pub fn shared(file: &File) -> nix::Result<Vec<Range<u64>>> {
     Ok(shared)
 }
 
-/// Where two files that nothing writes to may differ, and whether they share any block.
-pub fn differences(files: [&File; 2], progress: MapProgress) -> nix::Result<(BlockMap, bool)> {
+/// The first extents of a file that nothing writes to, read before anyone waits for its `differences`.
+#[derive(Default)]
+pub struct EarlyMap(Vec<Extent>);
+
+impl EarlyMap {
+    pub fn read(file: &File, goes_on: &dyn Fn() -> bool) -> nix::Result<Self> {
+        let counted = extents(file, 0..ANY_END, true).filter(is_data).take(MOST_EARLY_EXTENTS).zip(0_usize..);
+        let wanted = counted.take_while(|(_, count)| !count.is_multiple_of(EXTENTS_PER_REPORT) || goes_on());
+        wanted.map(|(extent, _)| extent).collect::<Result<_, _>>().map(Self)
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    fn with_rest(self, file: &File) -> impl Iterator<Item = nix::Result<Extent>> {
+        let rest = self.0.last().map_or(0, |last| last.in_file.end)..ANY_END;
+        self.0.into_iter().map(Ok).chain(extents(file, rest, true).filter(is_data))
+    }
+}
+
+/// Where two files that nothing writes to may differ, and whether they share any block. `early` is of the first.
+pub fn differences(files: [&File; 2], mut early: EarlyMap, progress: MapProgress) -> nix::Result<(BlockMap, bool)> {
     let (mut changed, mut is_any_shared) = (BlockMap::with_grain(SECTOR as u64), false);
+    // A tool such as xfs_fsr may have moved the first file since, and left the other to overwrite those blocks in place.
+    let is_fresh = early.0.is_empty();
     // A balance can give one file's address to the other between two looks, but hardly twice.
     let looks = if is_on_btrfs(files[0])? { 2 } else { 1 };
     for _ in 0..looks {
         // In one thread: two would take turns at XFS's lock on the allocation group, which is far slower.
-        let mut maps = files.map(|file| extents(file, 0..ANY_END, true).filter(is_data));
+        let mut maps = files.map(|file| std::mem::take(&mut early).with_rest(file));
         let (mut current, mut position) = ([maps[0].next().transpose()?, maps[1].next().transpose()?], 0);
         let boundary = |extent: &Extent, position| {
             [extent.in_file.start, extent.in_file.end].into_iter().find(|at| *at > position)
@@ -149,7 +174,11 @@ pub fn differences(files: [&File; 2], progress: MapProgress) -> nix::Result<(Blo
                 |extent: &Extent| (!extent.is_opaque).then(|| extent.on_disk.start.wrapping_sub(extent.in_file.start));
             match current.each_ref().map(|extent| extent.as_ref().filter(|extent| extent.in_file.start <= position)) {
                 [None, None] => {}
-                [Some(one), Some(other)] if shift(one).is_some() && shift(one) == shift(other) => is_any_shared = true,
+                [Some(one), Some(other)]
+                    if shift(one).is_some() && shift(one) == shift(other) && (is_fresh || other.is_shared) =>
+                {
+                    is_any_shared = true
+                }
                 _ => changed.add(position..end),
             }
             position = end;

@@ -254,6 +254,10 @@ pub trait Views {
     fn digest_file(&self, id: VolumeId) -> PathBuf;
     /// Where two snapshots may differ. `None` unless the blocks that they share tell.
     fn differences(&self, base: &Volume, target: &Volume, progress: MapProgress) -> Result<Option<BlockMap>, SysError>;
+    /// Does the part of the next `differences` that needs only its base. No `trim` or `defragment` may run meanwhile.
+    fn prepare_differences(&self, _base: &Volume, _goes_on: &dyn Fn() -> bool) -> Result<(), SysError> {
+        Ok(())
+    }
     /// Whether a volume's writes get quicker once this snapshot of it lacks their blocks.
     fn gains_by_trimming(&self, _snapshot: &Volume) -> bool {
         false

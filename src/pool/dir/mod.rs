@@ -6,6 +6,7 @@
 mod claim;
 mod defragment;
 mod devices;
+mod early_maps;
 mod origin;
 mod reflink;
 mod sharing;
@@ -22,6 +23,7 @@ use std::{
 };
 
 use claim::Claim;
+use early_maps::EarlyMaps;
 use nix::{errno::Errno, sys::statvfs::statvfs};
 use origin::Origins;
 pub use sharing::Debts;
@@ -53,6 +55,7 @@ pub struct DirPool {
     host: Arc<Host>,
     sharing: Arc<Sharing>,
     origins: Origins,
+    early_maps: EarlyMaps,
     spare: SpareRecord,
     spare_room: SpareRoom,
     thick_may_share: bool,
@@ -67,6 +70,7 @@ impl DirPool {
             host: host.clone(),
             sharing: host.debts.open(root)?,
             origins: Origins::default(),
+            early_maps: EarlyMaps::default(),
             spare: SpareRecord::prepare(root),
             spare_room: SpareRoom::prepare(root),
             thick_may_share: spec.thick_may_share(),
@@ -349,6 +353,7 @@ impl Records for DirPool {
         }
         durable::sync_parent(&dir)?;
         if self.sharing.includes(id) {
+            self.early_maps.take(id);
             let _ = remove_now(&self.dir(SCRATCH, id).join(DATA));
             self.sharing.outdate();
         }

@@ -30,6 +30,33 @@ fn it_waits_for_the_unstage_and_leaves_the_move_nothing_to_send() {
 }
 
 #[test]
+fn its_base_is_mapped_once_the_pod_has_stopped_and_no_later_change_is_missed() {
+    for is_base_moved in [false, true] {
+        let ([a, b], spec) = (on_xfs(""), Spec::new("data", "block", 16 * MI));
+        let at = a.use_volume(&spec, &a.create_unpinned(&spec).unwrap());
+        write_noise(&at.target, 0, 8 * MI, 1);
+        a.early_round(&at.id, &b).unwrap();
+        write_noise(&at.target, MI, MI, 2);
+        let (base, device) = (a.file(&a.inventory().unwrap()[1][0].id, "data.img"), at.staging.join("device"));
+        let sent = a.sent_during(|| {
+            thread::scope(|scope| {
+                scope.spawn(|| eventually("it has run", || a.last_round(&at.id, &b).is_ok()));
+                a.unpublish(&at).unwrap();
+                eventually("it is mapped", || a.log().contains("mapped the base"));
+                // As xfs_fsr would. The volume then overwrites in place the blocks that the map has as the base's.
+                is_base_moved.then(|| run("xfs_io", &["-c", "funshare 4m 2m", text(&base)]));
+                write_noise(&device, 4 * MI, MI, 3);
+                a.unstage(&at).unwrap();
+            })
+        });
+        let expected = a.bytes_of(&at.id);
+        a.hand_over(&at.id, 1, &b).unwrap();
+        assert!(b.bytes_of(&at.id) == expected);
+        assert_eq!((sent, a.log().matches("mapped the base").count()), (if is_base_moved { 3.0 } else { 2.0 }, 1));
+    }
+}
+
+#[test]
 fn if_no_move_follows_the_standby_stays_current() {
     let ([a, b], spec) = (on_xfs(""), with_standby("block", 16 * MI));
     let id = a.create_unpinned(&spec).unwrap();

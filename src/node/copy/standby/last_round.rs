@@ -2,6 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::FutureExt;
+
 use crate::{
     node::{Node, NodeError, Offered},
     volume::{Generation, VolumeId},
@@ -17,12 +19,35 @@ impl Node {
         generation: Generation,
     ) -> Result<Offered, NodeError> {
         self.inspect("a round", Some(id), move |node| node.ready(id).map(|_| node.jobs.note_last_round(id))).await?;
-        let (mut revisions, is_staged) = (self.revisions(), move |node: &Arc<Self>| Ok(!node.uses.of(id).is_empty()));
-        let unstage = async {
-            while self.inspect("its mounts", Some(id), is_staged).await? && revisions.changed().await.is_ok() {}
-            Ok::<_, NodeError>(())
-        };
-        tokio::time::timeout(UNSTAGE_WAIT, unstage).await.map_err(|_| NodeError::Busy)??;
+        tokio::time::timeout(UNSTAGE_WAIT, self.await_unstage(id)).await.map_err(|_| NodeError::Busy)??;
         self.exclusively(id, move |lock| lock.ready(id)?.release(generation)).await
+    }
+
+    async fn await_unstage(self: &Arc<Self>, id: VolumeId) -> Result<(), NodeError> {
+        let mut revisions = self.revisions();
+        loop {
+            let uses = self.inspect("its mounts", Some(id), move |node| Ok(node.uses.of(id))).await?;
+            if uses.is_empty() {
+                return Ok(());
+            }
+            // Not before its pods have stopped, whose writes would take turns with this at the filesystem's locks.
+            if uses.iter().all(|it| it.target.is_none())
+                && let Err(error) = self.prepare_last_round(id).await
+            {
+                tracing::warn!(%error, "the last round is not prepared, so it takes longer");
+            }
+            revisions.changed().await.map_err(|_| NodeError::Interrupted)?;
+        }
+    }
+
+    /// It ends with the unstage, and is left out while another round or controller is at work.
+    async fn prepare_last_round(self: &Arc<Self>, id: VolumeId) -> Result<(), NodeError> {
+        let Some(Some(turn)) = self.rounds.acquire(id.name_digest()).now_or_never() else { return Ok(()) };
+        let prepare = move |node: &Arc<Self>| {
+            let (_turn, newest) = (turn, node.round_snapshots(id).into_iter().max_by_key(|it| it.created_unix_nanos));
+            let Some((pool, base)) = newest.and_then(|it| node.comparable(it.id).ok()) else { return Ok(()) };
+            Ok(pool.views().prepare_differences(&base, &|| !node.uses.of(id).is_empty())?)
+        };
+        self.inspect("its extents", Some(id), prepare).await
     }
 }
