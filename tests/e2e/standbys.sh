@@ -106,6 +106,18 @@ last_round() {
   whole=$(agent_log "$2" "$3" | time_of 'the copy is whole')
   calls "$1" NodeUnstageVolume "$3" | awk -v whole="$whole" '{ end = $2 } END { printf "%.2f", whole - end }'
 }
+# berths_steps OLD_NODE NEW_NODE SINCE: the time of all that the next pod depends on, also while Kubernetes is yet to make it.
+berths_steps() {
+  local whole
+  whole=$(agent_log "$2" "$3" | time_of 'the copy is whole')
+  {
+    calls "$1" NodeUnpublishVolume "$3"
+    calls "$1" NodeUnstageVolume "$3" | awk -v whole="$whole" '{ print $1, whole }'
+    calls "$1" 'Custodian.(Release|Seal|Retire)' "$3"
+    calls "$2" 'Custodian.(Adopt|Confirm)' "$3"
+    calls "$2" 'Node(Stage|Publish)Volume' "$3"
+  } | sort -n | awk '$2 > end { sum += $2 - ($1 > end ? $1 : end); end = $2 } END { printf "%.2f", sum }'
+}
 has_answered() { calls "$@" | awk 'END { print (NR > 0) }'; }
 now() { date -u +%FT%T.%NZ; }
 # outage POD NODE SINCE: from the last commit until the old pod has stopped on NODE, and until the next server is ready.
@@ -144,7 +156,7 @@ one_pass() {
 
 # drain_under_load NAME SECONDS: from the second node to the first.
 drain_under_load() {
-  local since unpublish unstage stage publish round down
+  local since unpublish unstage stage publish round down steps
   # Until its buffers have all been used, a database has less to write at shutdown the earlier it is stopped.
   load_database "$1-0" 12000
   since=$(now)
@@ -159,7 +171,8 @@ drain_under_load() {
   echo "    pods waited for unpublish $unpublish s, stage $stage s and publish $publish s; unstage $unstage s, last round $round s"
   wait
   down=$(outage "$1-0" $second "$since")
-  echo "    the drain: $down"
+  steps=$(berths_steps $second $first "$since")
+  echo "    the drain: $down; Berth's steps took $steps s"
   kube uncordon $second >/dev/null
   holds "the events" "Normal data-$1-0" "$(events VolumeCopying)"
   purge "data-$1-0"
