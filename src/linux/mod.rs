@@ -26,6 +26,7 @@ pub mod mount;
 mod mount_flags;
 mod mountinfo;
 pub mod nvme;
+pub mod page_cache;
 pub mod stack;
 mod sys;
 pub mod thin_map;

@@ -1,6 +1,11 @@
 //! A move's last round begins at the unstage, and no other round is in its way.
 
-use std::thread;
+use std::{
+    fs::{File, FileTimes},
+    os::unix::fs::symlink,
+    thread,
+    time::UNIX_EPOCH,
+};
 
 use tonic::Code::*;
 
@@ -54,6 +59,40 @@ fn its_base_is_mapped_once_the_pod_has_stopped_and_no_later_change_is_missed() {
         assert!(b.bytes_of(&at.id) == expected);
         assert_eq!((sent, a.log().matches("mapped the base").count()), (if is_base_moved { 3.0 } else { 2.0 }, 1));
     }
+}
+
+#[test]
+fn large_files_leave_the_page_cache_once_the_pod_has_stopped_and_nothing_else_is_touched() {
+    let ([a, b], spec) = (on_xfs(""), Spec::new("data", "ext4", 64 * MI));
+    let at = a.use_volume(&spec, &a.create_unpinned(&spec).unwrap());
+    let (directory, outside) = (at.staging.join("base/1"), a.path("pool/outside"));
+    let table = directory.join("table");
+    fs::create_dir_all(&directory).unwrap();
+    for file in [&table, &outside] {
+        fs::write(file, vec![1; 8 * MI as usize]).unwrap();
+        File::open(file).unwrap().sync_all().unwrap();
+    }
+    symlink(&outside, directory.join("link")).unwrap();
+    run("mkfifo", &[text(&directory.join("pipe"))]);
+    run("truncate", &["--size=1T", text(&directory.join("sparse"))]);
+    File::open(&directory).unwrap().set_times(FileTimes::new().set_accessed(UNIX_EPOCH)).unwrap();
+    a.early_round(&at.id, &b).unwrap();
+    let comes_from_disk = |file| a.sandbox.read_during("pool", || drop(fs::read(file).unwrap())) >= 8 * MI;
+
+    refused(a.last_round(&at.id, &b), Aborted, &["try again"]);
+    assert!(!comes_from_disk(&table), "while its pod runs");
+    thread::scope(|scope| {
+        scope.spawn(|| eventually("it has run", || a.last_round(&at.id, &b).is_ok()));
+        a.unpublish(&at).unwrap();
+        eventually("both files are dropped", || a.log().contains("files=2"));
+        let found =
+            (comes_from_disk(&table), comes_from_disk(&outside), directory.metadata().unwrap().accessed().unwrap());
+        a.unstage(&at).unwrap();
+        assert_eq!(found, (true, false, UNIX_EPOCH));
+    });
+    let expected = a.bytes_of(&at.id);
+    assert_eq!(a.sent_during(|| a.hand_over(&at.id, 1, &b).unwrap()), 0.0);
+    assert!(b.bytes_of(&at.id) == expected);
 }
 
 #[test]
