@@ -152,16 +152,23 @@ impl EarlyMap {
     }
 }
 
-/// Where two files that nothing writes to may differ, and whether they share any block. `early` is of the first.
-pub fn differences(files: [&File; 2], mut early: EarlyMap, progress: MapProgress) -> nix::Result<(BlockMap, bool)> {
+/// Where two files that nothing writes to may differ, and whether they share any block.
+///
+/// `early` is of the first, and counts while its test holds.
+pub fn differences(
+    files: [&File; 2],
+    early: Option<(EarlyMap, impl Fn() -> bool)>,
+    progress: MapProgress,
+) -> nix::Result<(BlockMap, bool)> {
+    let (mut early, still_counts) = early.unzip();
     let (mut changed, mut is_any_shared) = (BlockMap::with_grain(SECTOR as u64), false);
     // A tool such as xfs_fsr may have moved the first file since, and left the other to overwrite those blocks in place.
-    let is_fresh = early.0.is_empty();
+    let is_certain = |other: &Extent| still_counts.as_ref().is_none_or(|test| other.is_shared && test());
     // A balance can give one file's address to the other between two looks, but hardly twice.
     let looks = if is_on_btrfs(files[0])? { 2 } else { 1 };
     for _ in 0..looks {
         // In one thread: two would take turns at XFS's lock on the allocation group, which is far slower.
-        let mut maps = files.map(|file| std::mem::take(&mut early).with_rest(file));
+        let mut maps = files.map(|file| early.take().unwrap_or_default().with_rest(file));
         let (mut current, mut position) = ([maps[0].next().transpose()?, maps[1].next().transpose()?], 0);
         let boundary = |extent: &Extent, position| {
             [extent.in_file.start, extent.in_file.end].into_iter().find(|at| *at > position)
@@ -174,9 +181,7 @@ pub fn differences(files: [&File; 2], mut early: EarlyMap, progress: MapProgress
                 |extent: &Extent| (!extent.is_opaque).then(|| extent.on_disk.start.wrapping_sub(extent.in_file.start));
             match current.each_ref().map(|extent| extent.as_ref().filter(|extent| extent.in_file.start <= position)) {
                 [None, None] => {}
-                [Some(one), Some(other)]
-                    if shift(one).is_some() && shift(one) == shift(other) && (is_fresh || other.is_shared) =>
-                {
+                [Some(one), Some(other)] if shift(one).is_some() && shift(one) == shift(other) && is_certain(other) => {
                     is_any_shared = true
                 }
                 _ => changed.add(position..end),
@@ -222,4 +227,26 @@ fn extents(file: &File, range: Range<u64>, flush: bool) -> impl Iterator<Item = 
         }
         batch.next().map(Ok)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{cell::Cell, env, os::unix::fs::FileExt};
+
+    use super::*;
+
+    #[test]
+    fn an_early_map_that_was_cut_short_is_completed_with_no_gap_or_repeat() {
+        // Beside the program, since a temporary directory in memory has no extents.
+        let file = tempfile::tempfile_in(env::current_exe().unwrap().parent().unwrap()).unwrap();
+        let written: Vec<_> = (0..1200).map(|index| index << 17..(index << 17) + (1 << 16)).collect();
+        written.iter().for_each(|range| file.write_all_at(&[1; 1 << 16], range.start).unwrap());
+        let is_first = Cell::new(true);
+        let early = EarlyMap::read(&file, &|| is_first.replace(false)).unwrap();
+        assert_eq!(early.count(), EXTENTS_PER_REPORT);
+        let whole = |map: EarlyMap| map.with_rest(&file).map(|extent| extent.unwrap().in_file).collect::<Vec<_>>();
+        let fresh = whole(EarlyMap::default());
+        assert!(fresh.len() >= written.len());
+        assert_eq!(whole(early), fresh);
+    }
 }

@@ -352,8 +352,8 @@ impl Records for DirPool {
             self.spare_room.lend_to(|| fs::rename(&dir, self.dir(SCRATCH, id)).at("move", &dir))?;
         }
         durable::sync_parent(&dir)?;
+        self.early_maps.forget(id);
         if self.sharing.includes(id) {
-            self.early_maps.take(id);
             let _ = remove_now(&self.dir(SCRATCH, id).join(DATA));
             self.sharing.outdate();
         }

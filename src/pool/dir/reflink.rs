@@ -105,6 +105,7 @@ impl Reflink<'_> {
     }
 
     fn share(&self, range: Range<u64>) -> Result<(), PoolError> {
+        self.pool.early_maps.forget(self.source);
         extents::reflink_range(&self.from, &self.to.file, range).doing(|| "share its blocks".into()).map_err(classify)
     }
 
@@ -157,6 +158,7 @@ impl Cut for Reflink<'_> {
 
     fn cut(&self, frozen_until: Option<Instant>) -> Result<Steps, PoolError> {
         let Some(deadline) = frozen_until.filter(|_| self.ends.len() > RANGES_IN_A_STEP) else {
+            self.pool.early_maps.forget(self.source);
             let shared = extents::reflink(&self.from, &self.to.file).doing(|| "share its blocks".into());
             return shared.map(|()| Steps::One).map_err(classify);
         };

@@ -51,8 +51,7 @@ impl Views for DirPool {
 
     fn differences(&self, base: &Volume, target: &Volume, progress: MapProgress) -> Result<Option<BlockMap>, SysError> {
         let (earlier, later) = (self.open(base.id, false)?, self.open(target.id, false)?);
-        // A snapshot shares all its blocks with its volume, so nothing would show that the map is out of date.
-        let early = Some(self.early_maps.take(base.id)).filter(|_| !target.is_snapshot()).unwrap_or_default();
+        let early = self.early_maps.take(target.id, base.id);
         let (changed, is_any_shared) =
             extents::differences([&earlier.file, &later.file], early, progress).at("map", &later.path)?;
         // The maps of two copies tell nothing, but a trimmed base may just have given up all that it shared.
@@ -61,10 +60,8 @@ impl Views for DirPool {
 
     /// On btrfs a balance could move any block meanwhile.
     fn prepare_differences(&self, base: &Volume, goes_on: &dyn Fn() -> bool) -> Result<(), SysError> {
-        match self.sharing.includes(base.id) && !self.is_on_btrfs {
-            true => self.early_maps.read(base.id, &self.open(base.id, false)?, goes_on),
-            false => Ok(()),
-        }
+        let volume = base.source.filter(|_| self.sharing.includes(base.id) && !self.is_on_btrfs);
+        volume.map_or(Ok(()), |volume| self.early_maps.read(volume, base.id, &self.open(base.id, false)?, goes_on))
     }
 
     /// On btrfs a whole extent stays shared while any part of it is.
@@ -74,7 +71,7 @@ impl Views for DirPool {
 
     fn trim(&self, snapshot: VolumeId, ranges: &RangeSet<u64>) -> Result<(), SysError> {
         let image = self.open(snapshot, true)?;
-        self.early_maps.take(snapshot);
+        self.early_maps.forget(snapshot);
         let trimmed = ranges.iter().try_for_each(|range| extents::punch_hole(&image.file, range));
         self.sharing.outdate();
         trimmed.at("trim", &image.path)
@@ -88,7 +85,7 @@ impl Views for DirPool {
         goes_on: &dyn Fn() -> bool,
     ) -> Result<usize, SysError> {
         let volume = base.source.filter(|_| self.sharing.includes(base.id) && !self.is_on_btrfs);
-        self.early_maps.take(base.id);
+        self.early_maps.forget(base.id);
         volume.map_or(Ok(0), |volume| self.join_extents([volume, base.id], most, ledger, goes_on))
     }
 
