@@ -40,6 +40,8 @@ struct Activity {
     is_missed: bool,
     /// When the last round of its move was last asked for.
     last_round_asked: Option<Instant>,
+    /// Whether that round has been prepared since its pods were last seen to run.
+    is_last_round_prepared: bool,
 }
 
 #[derive(Default)]
@@ -125,6 +127,11 @@ impl Jobs {
 
     pub(super) fn note_last_round(&self, id: VolumeId) {
         self.all.lock().entry(id).or_default().last_round_asked = Some(Instant::now());
+    }
+
+    /// Returns what it was.
+    pub(super) fn set_last_round_prepared(&self, id: VolumeId, is_prepared: bool) -> bool {
+        std::mem::replace(&mut self.all.lock().entry(id).or_default().is_last_round_prepared, is_prepared)
     }
 
     pub(super) fn awaits_last_round(&self, id: VolumeId) -> bool {

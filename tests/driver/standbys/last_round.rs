@@ -36,13 +36,17 @@ fn it_waits_for_the_unstage_and_leaves_the_move_nothing_to_send() {
 
 #[test]
 fn its_base_is_mapped_once_the_pod_has_stopped_and_no_later_change_is_missed() {
-    for is_base_moved in [false, true] {
+    for (is_base_moved, is_shared_again) in [(false, false), (true, false), (true, true)] {
         let ([a, b], spec) = (on_xfs(""), Spec::new("data", "block", 16 * MI));
         let at = a.use_volume(&spec, &a.create_unpinned(&spec).unwrap());
         write_noise(&at.target, 0, 8 * MI, 1);
         a.early_round(&at.id, &b).unwrap();
         write_noise(&at.target, MI, MI, 2);
         let (base, device) = (a.file(&a.inventory().unwrap()[1][0].id, "data.img"), at.staging.join("device"));
+        if !is_base_moved {
+            refused(a.last_round(&at.id, &b), Aborted, &["try again"]);
+            assert!(!a.log().contains("mapped the base"), "while its pod runs");
+        }
         let sent = a.sent_during(|| {
             thread::scope(|scope| {
                 scope.spawn(|| eventually("it has run", || a.last_round(&at.id, &b).is_ok()));
@@ -51,13 +55,16 @@ fn its_base_is_mapped_once_the_pod_has_stopped_and_no_later_change_is_missed() {
                 // As xfs_fsr would. The volume then overwrites in place the blocks that the map has as the base's.
                 is_base_moved.then(|| run("xfs_io", &["-c", "funshare 4m 2m", text(&base)]));
                 write_noise(&device, 4 * MI, MI, 3);
+                is_shared_again.then(|| a.snapshot("meanwhile", &at.id).unwrap());
                 a.unstage(&at).unwrap();
             })
         });
         let expected = a.bytes_of(&at.id);
         a.hand_over(&at.id, 1, &b).unwrap();
         assert!(b.bytes_of(&at.id) == expected);
-        assert_eq!((sent, a.log().matches("mapped the base").count()), (if is_base_moved { 3.0 } else { 2.0 }, 1));
+        assert_eq!(sent, if is_base_moved { 3.0 } else { 2.0 });
+        let counts = ["mapped the base", "used the early map"].map(|words| a.log().matches(words).count());
+        assert_eq!(counts, [1, usize::from(!is_shared_again)]);
     }
 }
 
@@ -85,10 +92,13 @@ fn large_files_leave_the_page_cache_once_the_pod_has_stopped_and_nothing_else_is
         scope.spawn(|| eventually("it has run", || a.last_round(&at.id, &b).is_ok()));
         a.unpublish(&at).unwrap();
         eventually("both files are dropped", || a.log().contains("files=2"));
+        // As a second controller's order, or a retry.
+        refused(a.last_round(&at.id, &b), Aborted, &["try again"]);
+        let drops = a.log().matches("dropped the page cache").count();
         let found =
             (comes_from_disk(&table), comes_from_disk(&outside), directory.metadata().unwrap().accessed().unwrap());
         a.unstage(&at).unwrap();
-        assert_eq!(found, (true, false, UNIX_EPOCH));
+        assert_eq!((drops, found), (1, (true, false, UNIX_EPOCH)));
     });
     let expected = a.bytes_of(&at.id);
     assert_eq!(a.sent_during(|| a.hand_over(&at.id, 1, &b).unwrap()), 0.0);

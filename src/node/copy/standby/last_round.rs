@@ -25,15 +25,16 @@ impl Node {
     }
 
     async fn await_unstage(self: &Arc<Self>, id: VolumeId) -> Result<(), NodeError> {
-        let (mut revisions, mut is_prepared) = (self.revisions(), false);
+        let mut revisions = self.revisions();
         loop {
             let uses = self.inspect("its mounts", Some(id), move |node| Ok(node.uses.of(id))).await?;
             if uses.is_empty() {
                 return Ok(());
             }
             // Not before its pods have stopped, whose writes would take turns with this at the filesystem's locks.
-            if !is_prepared && uses.iter().all(|it| it.target.is_none()) {
-                is_prepared = true;
+            // And once, or retries and a second controller would each hold up the unstage anew.
+            let have_stopped = uses.iter().all(|it| it.target.is_none());
+            if !self.jobs.set_last_round_prepared(id, have_stopped) && have_stopped {
                 let (dropped, mapped) = join(self.drop_page_cache(id), self.map_base(id)).await;
                 if let Err(error) = dropped.and(mapped) {
                     tracing::warn!(%error, "the last round is not prepared, so it takes longer");
