@@ -76,7 +76,7 @@ fn large_files_leave_the_page_cache_once_the_pod_has_stopped_and_nothing_else_is
     let table = directory.join("table");
     fs::create_dir_all(&directory).unwrap();
     for file in [&table, &outside] {
-        fs::write(file, vec![1; 8 * MI as usize]).unwrap();
+        fs::write(file, vec![1; 8 << 20]).unwrap();
         File::open(file).unwrap().sync_all().unwrap();
     }
     symlink(&outside, directory.join("link")).unwrap();
