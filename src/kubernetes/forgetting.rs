@@ -32,6 +32,7 @@ impl Losses {
     }
 
     pub async fn forget(&self, node: &Location) -> Result<Vec<VolumeReport>, OwnershipError> {
+        let _turn = self.forgetting.lock().await;
         if !self.cluster.directory().reaches(node) {
             if self.nodes_in_service().await?.contains(&node.digest()) {
                 let why = "Kubernetes still has it; if it is gone for good, turn it off and delete its Node first";
@@ -74,6 +75,7 @@ impl Losses {
                 // An order from before it last answered was about an earlier loss.
                 let order = lease.annotations().get(&key(&node)).and_then(|time| age(time));
                 if order.is_some_and(|age| age <= since.elapsed() + PAUSE) {
+                    let Ok(_turn) = self.forgetting.try_lock() else { continue };
                     let _ = self.cluster.forget(&node);
                 }
             }

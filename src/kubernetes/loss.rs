@@ -33,6 +33,8 @@ pub struct Losses {
     pub started: Instant,
     /// By the digest of the node's name, which is all that an id tells. With the first read that found it gone.
     pub suspects: Mutex<HashMap<Digest, Option<Instant>>>,
+    /// Or the controller could follow its own order first, and leave `berth forget` nothing to list.
+    pub forgetting: tokio::sync::Mutex<()>,
 }
 
 impl Losses {

@@ -94,6 +94,7 @@ impl Kubernetes {
             lost_after,
             started: Instant::now(),
             suspects: Default::default(),
+            forgetting: Default::default(),
         });
         let owners = Arc::new(Owners {
             client: client.clone(),

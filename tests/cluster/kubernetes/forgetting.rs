@@ -1,5 +1,7 @@
 //! Giving up a node that is gone for good.
 
+use std::{sync::Arc, thread, time::Duration};
+
 use super::Lab;
 use crate::support::*;
 
@@ -23,6 +25,9 @@ fn one_command_gives_a_dead_node_up_at_every_controller() {
         lab.controller.berth(&["volume", "delete", "unwanted"]).status.success()
     });
     assert!(!second.berth(&["doctor"]).status.success());
+    // The controller can read its own order before it hears that it was written.
+    let late = Fault::Edit(Arc::new(|_| tokio::task::block_in_place(|| thread::sleep(Duration::from_secs(4)))));
+    lab.api.inject(move |request| (request.starts_with("POST") && request.contains("leases")).then(|| late.clone()));
     assert_eq!(lab.controller.json(&["forget", "a"])[0]["id"], id);
     for controller in [&lab.controller, &second] {
         eventually("the doctor is content", || controller.berth(&["doctor"]).status.success());
