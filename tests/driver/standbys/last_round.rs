@@ -7,6 +7,7 @@ use std::{
     time::UNIX_EPOCH,
 };
 
+use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use tonic::Code::*;
 
 use super::*;
@@ -84,10 +85,16 @@ fn large_files_leave_the_page_cache_once_the_pod_has_stopped_and_nothing_else_is
     run("truncate", &["--size=1T", text(&directory.join("sparse"))]);
     File::open(&directory).unwrap().set_times(FileTimes::new().set_accessed(UNIX_EPOCH)).unwrap();
     a.early_round(&at.id, &b).unwrap();
-    let comes_from_disk = |file| a.sandbox.read_during("pool", || drop(fs::read(file).unwrap())) >= 8 * MI;
+    // That a file is still cached cannot be asked, since the kernel may reclaim it at any time.
+    let [opens_of_table, opens_outside] = [&table, &outside].map(|file| {
+        let events = inotify::init(CreateFlags::NONBLOCK | CreateFlags::CLOEXEC).unwrap();
+        inotify::add_watch(&events, file, WatchFlags::OPEN).unwrap();
+        events
+    });
+    let has_any = |events| rustix::io::ioctl_fionread(events).unwrap() > 0;
 
     refused(a.last_round(&at.id, &b), Aborted, &["try again"]);
-    assert!(!comes_from_disk(&table), "while its pod runs");
+    assert!(!has_any(&opens_of_table), "while its pod runs");
     thread::scope(|scope| {
         scope.spawn(|| eventually("it has run", || a.last_round(&at.id, &b).is_ok()));
         a.unpublish(&at).unwrap();
@@ -95,10 +102,11 @@ fn large_files_leave_the_page_cache_once_the_pod_has_stopped_and_nothing_else_is
         // As a second controller's order, or a retry.
         refused(a.last_round(&at.id, &b), Aborted, &["try again"]);
         let drops = a.log().matches("dropped the page cache").count();
-        let found =
-            (comes_from_disk(&table), comes_from_disk(&outside), directory.metadata().unwrap().accessed().unwrap());
+        let opened = [&opens_of_table, &opens_outside].map(has_any);
+        let read = a.sandbox.read_during("pool", || drop(fs::read(&table).unwrap()));
+        let accessed = directory.metadata().unwrap().accessed().unwrap();
         a.unstage(&at).unwrap();
-        assert_eq!((drops, found), (1, (true, false, UNIX_EPOCH)));
+        assert_eq!((drops, opened, read >= 8 * MI, accessed), (1, [true, false], true, UNIX_EPOCH));
     });
     let expected = a.bytes_of(&at.id);
     assert_eq!(a.sent_during(|| a.hand_over(&at.id, 1, &b).unwrap()), 0.0);
