@@ -22,7 +22,7 @@ fn base_in_trash(pool: &OpenPool, volume: &Volume) -> Option<VolumeId> {
             trash.was == volume.id.as_type(IdType::Volume) && matches!(trash.cause, Cause::Superseded(_))
         });
         is_its
-            && matches!(old.status.out_of_trash().state(), State::Sealed { version: Some(_), .. })
+            && old.status.was_moved_away()
             && old.created_unix_nanos == volume.created_unix_nanos
             && can_serve(pool, old, volume)
             && pool.intact_allocation(old).is_ok()

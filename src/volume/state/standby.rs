@@ -32,6 +32,11 @@ impl Status {
         }
     }
 
+    /// Whether a move has left this copy behind, so that all it holds went on to the next owner.
+    pub fn was_moved_away(&self) -> bool {
+        matches!(self.out_of_trash().state, State::Sealed { version: Some(_), .. })
+    }
+
     /// That of a whole copy that has arrived, once it takes the place of a lost volume.
     pub fn promoted(&self, generation: Generation) -> Result<Self, Misfit> {
         let fits = match self.state {

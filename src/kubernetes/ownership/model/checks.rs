@@ -30,6 +30,7 @@ const MOVE: Bounds = Bounds {
     reports_lag: true,
     has_standby: false,
     is_drained: false,
+    keeps_old_copies: false,
 };
 const FAILOVER: Bounds =
     Bounds { failover: Failover::Availability, generations: 3, writes: 0, reports_lag: false, ..MOVE };
@@ -75,4 +76,11 @@ fn drains_begin_copies_and_give_them_up() {
         let bounds = Bounds { has_standby, is_drained: true, ..bounds };
         check(bounds, Bounds { generations: 6, ..bounds });
     }
+}
+
+#[test]
+fn a_volume_returns_to_its_old_copies() {
+    let bounds = Bounds { controllers: 1, generations: 6, writes: 1, ..FAILOVER };
+    let bounds = Bounds { is_drained: true, keeps_old_copies: true, ..bounds };
+    check(bounds, Bounds { writes: 2, ..bounds });
 }

@@ -54,12 +54,15 @@ struct Bounds {
     has_standby: bool,
     /// Whether a drain may begin rounds for any volume, and any copy that rounds have made may be given up.
     is_drained: bool,
+    /// Whether old copies stay in the trash, where rounds and moves find their bases.
+    keeps_old_copies: bool,
 }
 
 impl Bounds {
     fn first_copy(&self) -> Copy {
         let (status, birth) = (Status::new(self.failover, location(0)), Generation::FIRST);
-        Copy { status, data: Version(0), birth, asks_for_standby: self.has_standby, has_point: false }
+        let (asks_for_standby, is_kept) = (self.has_standby, self.keeps_old_copies);
+        Copy { status, data: Version(0), birth, asks_for_standby, has_point: false, is_kept }
     }
 }
 
@@ -363,13 +366,14 @@ impl Model for Handover {
             Property::<Self>::always(
                 "rounds overwrite nothing that the volume lacks",
                 |_, Everything { world, .. }| {
-                    let written = |copy: &Copy| Some(copy.data.0).filter(|data| *data < EMPTY);
-                    let is_newer = |it: &Copy| {
-                        world.owners_copy().is_some_and(|own| own.birth == it.birth && written(it) > written(own))
-                    };
+                    let is_newer =
+                        |it: &Copy| world.owners_copy().is_some_and(|own| own.birth == it.birth && it.is_ahead_of(own));
                     !world.nodes.iter().filter_map(|node| node.standby.as_ref()).any(is_newer)
                 },
             ),
+            Property::<Self>::always("a base from the trash has nothing that its volume lacks", |_, now| {
+                now.world.nodes.iter().all(|node| node.base_was_ahead != Some(true))
+            }),
             Property::<Self>::sometimes("a moved volume is used", |_, now| {
                 now.world.is_staged_with(|copy| copy.birth == Generation::FIRST) && !now.world.nodes[0].is_staged
             }),
@@ -387,6 +391,11 @@ impl Model for Handover {
         if self.bounds.is_drained {
             properties.push(Property::<Self>::sometimes("a volume is copied while it is used", |_, now| {
                 now.world.is_staged_with(|_| true) && now.world.nodes.iter().any(|node| node.standby.is_some())
+            }));
+        }
+        if self.bounds.keeps_old_copies {
+            properties.push(Property::<Self>::sometimes("an old copy is a base", |_, now| {
+                now.world.nodes.iter().any(|node| node.base_was_ahead.is_some())
             }));
         }
         properties

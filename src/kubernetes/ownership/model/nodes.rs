@@ -1,6 +1,6 @@
 //! The nodes of the model. Each step is a real transition of `Status`, in the order that an agent takes them.
 
-use super::controllers::location;
+use super::{EMPTY, controllers::location};
 use crate::{
     cluster::{CopyState, Following, Holding, VolumeReport},
     volume::{
@@ -19,12 +19,17 @@ pub struct Copy {
     pub asks_for_standby: bool,
     /// Its record has the time of its data.
     pub has_point: bool,
+    /// Whether the trash keeps it until it serves as a base.
+    pub is_kept: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Hash)]
 pub struct Node {
-    /// The trash does not count.
     pub copy: Option<Copy>,
+    /// The oldest first.
+    pub trash: Vec<Copy>,
+    /// Whether the last base from the trash had data that its volume lacked.
+    pub base_was_ahead: Option<bool>,
     /// Only a whole one counts, so a round is one step.
     pub standby: Option<Copy>,
     pub gone: Option<Owner>,
@@ -50,6 +55,11 @@ impl Copy {
 
     pub fn is_promoted(&self) -> bool {
         self.has_point && *self.status.state() == State::Arrived(None)
+    }
+
+    pub fn is_ahead_of(&self, other: &Self) -> bool {
+        let written = |copy: &Self| Some(copy.data.0).filter(|data| *data < EMPTY);
+        written(self) > written(other)
     }
 
     fn as_standby(&self) -> Option<&Standby> {
@@ -97,7 +107,7 @@ impl Node {
     pub fn outside(&self) -> Self {
         let [copy, standby] =
             [&self.copy, &self.standby].map(|it| it.clone().map(|it| Copy { data: Version(0), ..it }));
-        Self { gone: self.gone.clone().filter(|_| copy.is_none()), copy, standby, is_staged: false }
+        Self { gone: self.gone.clone().filter(|_| copy.is_none()), copy, standby, ..Self::default() }
     }
 
     pub fn status(&self) -> Option<&Status> {
@@ -136,7 +146,17 @@ impl Node {
         // A standby gets the data as its last round, and arrives whole.
         let last_round =
             |standby: &mut Copy| standby.as_standby().is_some_and(|it| it.obeys(released.status.generation()));
-        if is_new && self.standby.take_if(last_round).is_some() { self.finish_copy() } else { Some(()) }
+        let has_base = is_new && (self.standby.take_if(last_round).is_some() || self.take_base(released));
+        if has_base { self.finish_copy() } else { Some(()) }
+    }
+
+    /// A round overwrites it, so it leaves the trash for good.
+    fn take_base(&mut self, volume: &Copy) -> bool {
+        let is_base = |old: &Copy| old.status.was_moved_away() && old.birth == volume.birth;
+        let Some(place) = self.trash.iter().rposition(is_base).filter(|_| self.standby.is_none()) else { return false };
+        let base = self.trash.remove(place);
+        self.base_was_ahead = Some(base.birth != volume.birth || base.is_ahead_of(volume));
+        true
     }
 
     /// A round from a node that takes its copy for the volume, rightly or not.
@@ -145,8 +165,10 @@ impl Node {
         let obeys = self.standby.as_ref().and_then(Copy::as_standby).is_none_or(|it| it.obeys(generation));
         let status = volume.status.of_standby(standby_of(Owner { node: from, generation }, volume.birth));
         let is_wanted = volume.asks_for_standby || is_drained;
-        (obeys && self.copy.is_none() && is_wanted && volume.status.allows_release(generation))
-            .then(|| self.standby = Some(Copy { status, has_point: true, ..volume.clone() }))
+        (obeys && self.copy.is_none() && is_wanted && volume.status.allows_release(generation)).then(|| {
+            self.take_base(volume);
+            self.standby = Some(Copy { status, has_point: true, ..volume.clone() });
+        })
     }
 
     /// It is dropped, or a round writes to it in place, so that it has no point until that ends.
@@ -212,10 +234,11 @@ impl Node {
     }
 
     fn dispose(&mut self, disposal: Disposal, owner: Owner) -> Option<()> {
-        if disposal == Disposal::Trash || self.copy.as_ref().is_some_and(Copy::is_promoted) {
+        let is_trashed = disposal == Disposal::Trash || self.copy.as_ref().is_some_and(Copy::is_promoted);
+        if is_trashed {
             self.change(|status| Some(status.superseded(owner.clone())))?;
             self.gone = Some(owner);
         }
-        (!self.is_staged).then(|| self.copy = None)
+        (!self.is_staged).then(|| self.trash.extend(self.copy.take().filter(|old| is_trashed && old.is_kept)))
     }
 }
