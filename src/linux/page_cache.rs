@@ -19,8 +19,8 @@ use super::{Doing, SysError};
 
 /// The unmount drops whatever these limits leave out.
 const LONGEST_SEARCH: Duration = Duration::from_millis(50);
-/// The volume's other calls wait meanwhile.
-const LONGEST_DROP: Duration = Duration::from_secs(1);
+/// With the search. The volume's other calls wait meanwhile, and must answer within a second.
+const LONGEST_DROP: Duration = Duration::from_millis(500);
 const SMALLEST_FILE: u64 = 1 << 20;
 const MOST_THREADS: usize = 16;
 const SMALLEST_RANGE: u64 = 128 << 20;
