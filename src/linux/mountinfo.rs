@@ -1,4 +1,4 @@
-//! The kernel's mount table.
+//! The kernel's mount table. procfs would leave a path's escapes in, and takes only UTF-8.
 
 use std::{
     ffi::OsString,

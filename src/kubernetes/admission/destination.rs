@@ -124,9 +124,9 @@ impl Search<'_> {
     fn best<R: Ord>(&self, hosts: &[Arc<Host>], rank: impl Fn(&Host) -> R) -> Result<Location, String> {
         let (mut roomy, mut lacks) = (Vec::new(), Vec::new());
         for (host, node) in hosts.iter().map(|host| (host, &host.location)) {
-            let set_aside = || self.loads.iter().filter_map(|load| load.set_aside_on(node)).count();
+            let booked = || self.loads.iter().filter_map(|load| load.booked_on(node)).count();
             match self.placer.room_after(node, &self.loads) {
-                Ok(room) => roomy.push((rank(host), standing_by(node, &self.loads), set_aside(), room, node)),
+                Ok(room) => roomy.push((rank(host), standing_by(node, &self.loads), booked(), room, node)),
                 Err(lack) => lacks.push((lack, node)),
             }
         }

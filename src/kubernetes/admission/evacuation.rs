@@ -215,7 +215,7 @@ impl Planner<'_> {
         let (mut roomy, mut lacks) = (Vec::new(), Vec::new());
         for (host, node) in self.candidates.iter().filter(|host| is_bound_to(host)).map(|host| (host, &host.location)) {
             let all = [self.planned.get(node).map_or(&[][..], Vec::as_slice), &loads].concat();
-            let has_part = begun.contains(node) || loads.iter().any(|load| load.set_aside_on(node).is_some());
+            let has_part = begun.contains(node) || loads.iter().any(|load| load.booked_on(node).is_some());
             match placer.room_after(node, &all) {
                 Ok(room) => roomy.push((Reverse((has_part, beside.as_ref() == Some(node), room)), host.clone())),
                 Err(lack) => lacks.push((lack, node)),

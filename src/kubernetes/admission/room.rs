@@ -17,8 +17,8 @@ pub(super) struct Load {
     provisioning: Provisioning,
     pub size: Bytes,
     needs: Needs,
-    /// The room that nodes have set aside for it: in a copy that is arriving, a standby or an old copy.
-    set_aside: Vec<(Location, Bytes)>,
+    /// The room that nodes have booked for it: in a copy that is arriving, a standby or an old copy.
+    booked: Vec<(Location, Bytes)>,
     /// With the time of each one's data.
     pub standbys: Vec<(Location, Option<u64>)>,
     /// Those of their nodes that had no room for the last round.
@@ -36,14 +36,14 @@ impl Load {
     pub fn of_copy(copy: &VolumeReport, copies: &[VolumeReport]) -> Self {
         let booked = copy.cost.as_ref().and_then(|cost| cost.booked);
         let size = booked.unwrap_or(copy.size.plus(copy.needs.encryption.data_offset()));
-        let set_aside = copies.iter().map(|it| (it.holder.clone(), size)).collect();
+        let booked = copies.iter().map(|it| (it.holder.clone(), size)).collect();
         let provisioning = placement_of(&copy.parameters).unwrap_or_default().1;
-        Self { needs: copy.needs, set_aside, ..Self::new(copy.pool.clone(), provisioning, size) }
+        Self { needs: copy.needs, booked, ..Self::new(copy.pool.clone(), provisioning, size) }
     }
 
     /// Adds what it will take on `node` to `sums`, which have one entry for each pool and provisioning.
     pub fn add_to(&self, node: &Location, sums: &mut Vec<Self>) {
-        let more = self.size.minus(self.set_aside_on(node).unwrap_or_default());
+        let more = self.size.minus(self.booked_on(node).unwrap_or_default());
         match sums.iter_mut().find(|sum| (&sum.pool, sum.provisioning) == (&self.pool, self.provisioning)) {
             Some(sum) => sum.size = sum.size.plus(more),
             None => sums.push(Self::new(self.pool.clone(), self.provisioning, more)),
@@ -55,8 +55,8 @@ impl Load {
         Self { size: self.size.plus(largest_journal(self.size)), provisioning: Provisioning::Thick, ..self.clone() }
     }
 
-    pub fn set_aside_on(&self, node: &Location) -> Option<Bytes> {
-        let its = self.set_aside.iter().filter(|(holder, _)| holder == node).map(|(_, size)| *size);
+    pub fn booked_on(&self, node: &Location) -> Option<Bytes> {
+        let its = self.booked.iter().filter(|(holder, _)| holder == node).map(|(_, size)| *size);
         its.chain((self.owner.as_ref() == Some(node)).then_some(self.size)).max()
     }
 }
@@ -90,12 +90,12 @@ impl Placer {
         let bases = trash.filter(is_same_volume).filter(|old| old.sealed_copy_of() == pv.id);
         let in_place = bases.chain(standbys.iter().copied()).filter(|it| placement(it).1 == provisioning);
         let in_place = in_place.filter(|it| directory.makes_rounds(&it.holder));
-        let set_aside = reports.copies.iter().filter(|copy| copy.is_incoming()).chain(in_place);
+        let booked = reports.copies.iter().filter(|copy| copy.is_incoming()).chain(in_place);
         let header = Encryption::among(&pv.context).data_offset();
-        let set_aside =
-            set_aside.filter(|it| directory.reaches(&it.holder)).map(|it| (it.holder.clone(), it.size.plus(header)));
+        let booked =
+            booked.filter(|it| directory.reaches(&it.holder)).map(|it| (it.holder.clone(), it.size.plus(header)));
         Load {
-            set_aside: set_aside.collect(),
+            booked: booked.collect(),
             standbys: standbys.iter().map(|it| (it.holder.clone(), it.point_unix_nanos)).collect(),
             full: standbys.iter().filter(|it| it.lacks_room()).map(|it| it.holder.clone()).collect(),
             move_to: pv.move_to.clone().filter(|node| Some(node) != owner.as_ref()),
@@ -110,7 +110,7 @@ impl Placer {
 
     /// The least room that would be left in a pool of `node` with all of `loads` there.
     pub(super) fn room_after(&self, node: &Location, loads: &[Load]) -> Result<Bytes, Lack> {
-        let more = |load: &Load| load.size.minus(load.set_aside_on(node).unwrap_or_default());
+        let more = |load: &Load| load.size.minus(load.booked_on(node).unwrap_or_default());
         let coming: Vec<_> = loads.iter().filter(|load| load.owner.as_ref() != Some(node)).collect();
         let directory = self.cluster.directory();
         coming.iter().try_fold(Bytes(u64::MAX), |least, load| {

@@ -30,7 +30,7 @@ impl NameLock {
                 Some(true) if is_whole || node.jobs.is_running(earlier.id) => return Ok(earlier),
                 Some(true) => return Ok(locked.unless_hopeless()?.start_transfer(remote)),
                 // The original has been used since.
-                Some(false) if is_whole => locked.set_aside(original.node.clone())?,
+                Some(false) if is_whole => locked.trash_as_old_copy(original.node.clone())?,
                 Some(false) => locked.erase()?,
                 None if earlier.name == original.name => return Err(NodeError::NameTaken(original.name.clone())),
                 None => {}
@@ -70,11 +70,11 @@ impl LockedVolume<'_> {
         if !is_as_copied || !self.is_pinned() {
             return Err(NodeError::Outdated("it has been staged or changed since it was copied"));
         }
-        self.set_aside(to)
+        self.trash_as_old_copy(to)
     }
 
-    /// Into the trash, as an old copy of what `node` has.
-    fn set_aside(self, node: Location) -> Result<(), NodeError> {
+    /// `node` has the newer one.
+    fn trash_as_old_copy(self, node: Location) -> Result<(), NodeError> {
         let keep = self.node().keep_old_copies_for;
         self.move_to_trash(Cause::Superseded(Owner { node, generation: Generation::default() }), keep)
     }
