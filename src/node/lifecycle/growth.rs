@@ -21,7 +21,7 @@ impl OpenPool {
 impl Node {
     pub(super) async fn tend_growth(self: Arc<Self>) {
         loop {
-            tokio::time::sleep(PAUSE).await;
+            self.pools.rest(PAUSE).await;
             let all = self.pools.last_opened().flat_map(|it| it.tended_records());
             let asking =
                 all.filter(|it| it.id.id_type() == IdType::Volume && it.settings.growth.is_on() && it.claim.is_none());

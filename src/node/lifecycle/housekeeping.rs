@@ -34,7 +34,7 @@ impl Node {
         tokio::spawn(async move {
             loop {
                 self.do_chores(|_| true).await;
-                tokio::time::sleep((self.abandon_after / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
+                self.pools.rest((self.abandon_after / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
             }
         });
     }

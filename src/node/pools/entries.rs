@@ -6,6 +6,8 @@ use std::{
     sync::Arc,
 };
 
+use tokio::sync::watch;
+
 use crate::node::NodeError;
 use crate::volume::{Digest, IdType, Volume, VolumeId};
 
@@ -27,6 +29,9 @@ impl Entry {
     }
 }
 
+/// The number of records that need tending, in all of a node's pools.
+pub type TendedCount = watch::Sender<usize>;
+
 #[derive(Default)]
 pub struct Entries {
     all: BTreeMap<VolumeId, Entry>,
@@ -35,6 +40,7 @@ pub struct Entries {
     members: BTreeSet<(Digest, VolumeId)>,
     /// Those that background work looks at, so that an idle node costs no more with more volumes.
     tended: BTreeSet<VolumeId>,
+    tended_count: TendedCount,
     latest_changes: VecDeque<VolumeId>,
     change_count: usize,
 }
@@ -58,16 +64,30 @@ pub fn needs_tending(record: &Volume) -> bool {
     !is_plain || !record.state().is_ready()
 }
 
+impl Drop for Entries {
+    fn drop(&mut self) {
+        self.tended_count.send_modify(|count| *count -= self.tended.len());
+    }
+}
+
 impl Entries {
+    pub fn counted_in(tended_count: TendedCount) -> Self {
+        let mut entries = Self::default();
+        entries.tended_count = tended_count;
+        entries
+    }
+
     /// `None` removes it.
     pub fn set(&mut self, id: VolumeId, entry: Option<Entry>) {
         let (is_there, count) = (entry.is_some(), self.counts.entry(id.id_type()).or_default());
         let membership = |entry: &Entry| Some((entry.clone().sound().ok()?.group.as_ref()?.id.name_digest(), id));
         let joined = entry.as_ref().and_then(membership);
-        match &entry {
-            Some(Entry::Sound(volume)) if needs_tending(volume) => self.tended.insert(id),
-            _ => self.tended.remove(&id),
-        };
+        let is_tended = matches!(&entry, Some(Entry::Sound(volume)) if needs_tending(volume));
+        if is_tended && self.tended.insert(id) {
+            self.tended_count.send_modify(|count| *count += 1);
+        } else if !is_tended && self.tended.remove(&id) {
+            self.tended_count.send_modify(|count| *count -= 1);
+        }
         let earlier = match entry {
             Some(entry) => self.all.insert(id, entry),
             None => self.all.remove(&id),

@@ -7,8 +7,9 @@ mod locked;
 mod open;
 mod slot;
 
-use std::{ops::Deref, sync::Arc};
+use std::{ops::Deref, sync::Arc, time::Duration};
 
+use entries::TendedCount;
 pub use entries::{Entry, needs_tending};
 pub use fault::LONGEST_SILENCE;
 pub use locked::{LockedVolume, NameLock};
@@ -24,6 +25,7 @@ use crate::{
 pub struct Pools {
     slots: Vec<Arc<PoolSlot>>,
     pub host: Arc<Host>,
+    tended: TendedCount,
 }
 
 impl Deref for Pools {
@@ -36,12 +38,12 @@ impl Deref for Pools {
 
 impl Pools {
     pub fn open(specs: Vec<PoolSpec>, host: Arc<Host>) -> Result<Self, StartError> {
-        let (mut slots, pool_count) = (Vec::<Arc<PoolSlot>>::new(), specs.len());
+        let (mut slots, pool_count, tended) = (Vec::<Arc<PoolSlot>>::new(), specs.len(), TendedCount::default());
         for spec in specs {
             if slots.iter().any(|slot| slot.spec.name == spec.name) {
                 return Err(StartError::DuplicatePool(spec.name));
             }
-            slots.push(PoolSlot::new(spec, host.clone(), pool_count).into());
+            slots.push(PoolSlot::new(spec, host.clone(), tended.clone(), pool_count).into());
         }
         for slot in &slots {
             match slot.open_at_start() {
@@ -52,7 +54,13 @@ impl Pools {
                 Err(error) => tracing::error!(pool = %slot.spec.name, %error, "the pool is unavailable"),
             }
         }
-        Ok(Self { slots, host })
+        Ok(Self { slots, host, tended })
+    }
+
+    /// The pause between two rounds of background work. It begins once there is a record to tend.
+    pub async fn rest(&self, pause: Duration) {
+        let _ = self.tended.subscribe().wait_for(|count| *count > 0).await;
+        tokio::time::sleep(pause).await;
     }
 
     /// Volumes stay attached and mounted.

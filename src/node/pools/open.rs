@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use super::{
     deadline::Deadline,
-    entries::{Entries, Entry},
+    entries::{Entries, Entry, TendedCount},
 };
 use crate::{
     linux::{self, Device, DeviceTable, SysError, crypt, filesystem},
@@ -32,8 +32,8 @@ pub struct OpenPool {
 }
 
 impl OpenPool {
-    pub fn start(spec: PoolSpec, store: Box<dyn Pool>) -> Result<Arc<Self>, SysError> {
-        let (entries, failure, probe_deadline) = Default::default();
+    pub fn start(spec: PoolSpec, store: Box<dyn Pool>, tended: TendedCount) -> Result<Arc<Self>, SysError> {
+        let (entries, (failure, probe_deadline)) = (Entries::counted_in(tended).into(), Default::default());
         let pool = Arc::new(Self { ledger: Ledger::new(&spec), spec, store, entries, failure, probe_deadline });
         let ids = pool.store.ids()?;
         let (helpers, ids) = ((ids.len() / RECORDS_PER_READER).min(MOST_READERS - 1), Mutex::new(ids));

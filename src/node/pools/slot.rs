@@ -12,7 +12,7 @@ use std::{
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{OpenPool, deadline::Deadline};
+use super::{OpenPool, deadline::Deadline, entries::TendedCount};
 use crate::{
     linux::Doing,
     node::{NodeError, threads::Threads},
@@ -30,6 +30,7 @@ pub struct PoolSlot {
     pub spec: PoolSpec,
     pub threads: Threads,
     host: Arc<Host>,
+    tended: TendedCount,
     opened: Mutex<Option<Arc<OpenPool>>>,
     opening: Mutex<Opening>,
     opening_deadline: Deadline,
@@ -45,11 +46,12 @@ struct Opening {
 }
 
 impl PoolSlot {
-    pub fn new(spec: PoolSpec, host: Arc<Host>, pool_count: usize) -> Self {
+    pub fn new(spec: PoolSpec, host: Arc<Host>, tended: TendedCount, pool_count: usize) -> Self {
         Self {
             spec,
             threads: Threads::for_one_of(pool_count),
             host,
+            tended,
             opened: Mutex::default(),
             opening: Mutex::default(),
             opening_deadline: Deadline::default(),
@@ -143,7 +145,7 @@ impl PoolSlot {
             }
             thread::sleep(GLANCE);
         }
-        Ok(OpenPool::start(self.spec.clone(), pool::open(&self.spec, &self.host)?)?)
+        Ok(OpenPool::start(self.spec.clone(), pool::open(&self.spec, &self.host)?, self.tended.clone())?)
     }
 
     /// Ends the pool's background work.
