@@ -44,6 +44,8 @@ struct Books {
     totals: Totals,
     /// When thin volumes are next measured.
     fresh_until: Option<Instant>,
+    /// The free space as their last long measurement began, and when that was.
+    measured_with: Option<(Bytes, Instant)>,
 }
 
 /// Wide enough never to overflow, so that what is added can be taken off again.
@@ -230,18 +232,25 @@ impl Ledger {
             return;
         }
         books.fresh_until = Some(start + MEASUREMENT_LIFE);
-        let thin: Vec<_> = books.bookings.iter().filter(|(_, booking)| is_thin(booking)).map(|(id, _)| *id).collect();
+        let earlier = books.measured_with.filter(|(_, at)| !thoroughly && start < *at + LONGEST_LIFE);
         drop(books);
         pool.remeasure(thoroughly);
+        let free = pool.space().ok().map(|space| space.free);
+        // What they take or give back shows in the free space, so an idle pool need not look at each.
+        if earlier.is_some_and(|(then, _)| Some(then) == free) {
+            return;
+        }
+        let thin: Vec<_> = self.books.lock().bookings.iter().filter(|(_, it)| is_thin(it)).map(|(id, _)| *id).collect();
         let (start, is_long) = (Instant::now(), thin.len() > FEW);
         for (id, footprint) in thin.into_iter().filter_map(|id| Some((id, pool.footprint(id).ok()?))) {
             let held =
                 |booking: &Booking| if is_thin(booking) { footprint.allocated.min(booking.size) } else { booking.held };
             self.books.lock().edit(id, |booking| Booking { held: held(&booking), ..booking });
         }
+        let mut books = self.books.lock();
+        books.measured_with = free.filter(|_| is_long).map(|free| (free, start));
         if is_long {
-            self.books.lock().fresh_until =
-                Some(start + (start.elapsed() * REST_FACTOR).clamp(MEASUREMENT_LIFE, LONGEST_LIFE));
+            books.fresh_until = Some(start + (start.elapsed() * REST_FACTOR).clamp(MEASUREMENT_LIFE, LONGEST_LIFE));
         }
     }
 

@@ -49,6 +49,20 @@ fn capacity_follows_the_filesystems_free_space() {
     assert_eq!(berth.capacity(THIN), berth.capacity(&[]));
 }
 
+/// A pool with more than a hundred of them is measured less often.
+#[test]
+fn what_one_of_many_thin_volumes_writes_takes_no_room_from_the_next() {
+    let berth = Server::on_disk("ext4", 512 * MI, "");
+    let thin = |name: &str, size| Spec::new(name, "block", size).with("provisioning", "thin");
+    (0..101).for_each(|index| drop(berth.create(&thin(&index.to_string(), MI)).unwrap()));
+    let at = berth.provide(&thin("written", 100 * MI));
+    let before = berth.capacity(THIN);
+    for megabytes in [40, 80] {
+        write_much(&at.target, megabytes, 1).unwrap();
+        eventually("the written space counts once", || (before - berth.capacity(THIN)).abs() <= MI);
+    }
+}
+
 #[test]
 fn overcommit_widens_the_room_for_thin_volumes_only() {
     let mut berth = Server::with_pool(",size=100Mi,overcommit=2.5");
