@@ -147,19 +147,19 @@ impl DirPool {
         let reserve =
             || extend(&data, &data_path, &planned).map(|()| planned.is_reserved().then(|| hold.allocated())).map(drop);
         let flush = || record.sync_all().at("flush", &record_path).and_then(|()| durable::sync(&dir)).map_err(classify);
-        // Nothing counts before the rename, and reserving changes no content, so the three can overlap.
-        thread::scope(|scope| {
-            // Neither runs on this thread, where it would keep the other from starting.
-            let (reserving, flushing) = (beside(scope, &reserve), beside(scope, &flush));
-            match (prepare.map(|prepare| prepare(&data_path, volume)), reserving()) {
-                (None, reserved) => reserved?,
-                // A full disk also fails mkfs, and is the better explanation.
-                (Some(Err(error)), reserved) => return reserved.and(Err(error)),
-                // mkfs may have punched holes, or taken blocks that the reservation was counting on.
-                (Some(Ok(())), _) => reserve()?,
-            }
-            data.sync_all().at("flush", &data_path).map_err(classify).and(flushing())
-        })?;
+        let finish_data = || reserve().and_then(|()| data.sync_all().at("flush", &data_path).map_err(classify));
+        // Nothing counts before the rename, and reserving changes no content, so the steps can overlap.
+        // This thread takes the one that waits, since work here would keep the other thread from starting.
+        if let Some(prepare) = prepare {
+            let (prepared, (reserved, flushed)) = beside(|| prepare(&data_path, volume), || (reserve(), flush()));
+            // A full disk also fails mkfs, and is the better explanation.
+            prepared.or_else(|error| reserved.and(Err(error)))?;
+            // mkfs may have punched holes, or taken blocks that the reservation was counting on.
+            finish_data().and(flushed)?;
+        } else {
+            let (flushed, finished) = beside(flush, finish_data);
+            finished.and(flushed)?;
+        }
         if *volume != planned {
             write_record(volume).map_err(classify).and_then(|_| flush())?;
         }
@@ -167,13 +167,12 @@ impl DirPool {
     }
 }
 
-/// Starts `work` on another thread, and returns the way to await it. With no thread to be had, that does it.
-fn beside<'scope, T: Send + 'scope>(
-    scope: &'scope thread::Scope<'scope, '_>,
-    work: &'scope (impl Fn() -> T + Sync),
-) -> impl FnOnce() -> T {
-    let started = thread::Builder::new().spawn_scoped(scope, work);
-    move || started.ok().and_then(|thread| thread.join().ok()).unwrap_or_else(work)
+/// Runs `there` on another thread. With no thread to be had, it follows `here`.
+fn beside<A, B: Send>(here: impl FnOnce() -> A, there: impl Fn() -> B + Sync) -> (A, B) {
+    thread::scope(|scope| {
+        let started = thread::Builder::new().spawn_scoped(scope, &there);
+        (here(), started.ok().and_then(|thread| thread.join().ok()).unwrap_or_else(&there))
+    })
 }
 
 fn encode(volume: &Volume) -> Result<Vec<u8>, SysError> {
