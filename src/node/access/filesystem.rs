@@ -1,6 +1,6 @@
 //! Mounts a volume's filesystem, and on the way repairs it if it asks for that.
 
-use std::path::Path;
+use std::{fs::File, path::Path};
 
 use crate::{
     linux::{
@@ -81,6 +81,8 @@ impl Attached<'_, '_> {
     pub fn mount(mut self, path: &Path, flags: &MountFlags) -> Result<(), NodeError> {
         let (kind, device, is_copy) = (self.kind, self.device.path(), self.volume.is_copy());
         self.undo_what_was_cut_short()?;
+        // The last close empties a device's cache, and this superblock is read twice.
+        let keeps_cache = (kind == Filesystem::Ext4).then(|| File::open(&device));
         if !filesystem::is_present(kind, &device).map_err(|error| NodeError::Damaged(error.to_string()))? {
             return Err(self.damaged(format!("it was formatted as {kind}, and no such superblock is there now")));
         }
@@ -89,7 +91,9 @@ impl Attached<'_, '_> {
             filesystem::renew_decrypted_uuid(self.volume, &device).map_err(|error| self.damaged(error))?;
         }
         let mut may_repair = kind == Filesystem::Ext4 && !is_mounted_elsewhere && !flags.is_read_only();
-        if may_repair && ext4_repair::is_asked_for(&device, false)? {
+        let asks_for_repair = may_repair && ext4_repair::is_asked_for(&device, false)?;
+        drop(keeps_cache);
+        if asks_for_repair {
             self.repair_safely()?;
             may_repair = false;
         }
