@@ -24,10 +24,26 @@ fn compare<T, const N: usize>(names: [&str; N], rounds: usize, sides: &mut [T; 2
     for side in (0..rounds).flat_map(|number| [number % 2, 1 - number % 2]) {
         samples[side].push(round(&mut sides[side]));
     }
-    let [ours, theirs] = samples.map(|samples| medians(rounds, |number| samples[number]));
-    for ((name, ours), theirs) in names.into_iter().zip(ours).zip(theirs) {
-        println!("  {name:52}{rounds:7}{ours:10.2}{theirs:15.2}{:8.2}", ours / theirs);
+    for (figure, name) in names.into_iter().enumerate() {
+        let [ours, theirs] = samples.each_ref().map(|side| side.iter().map(|it| it[figure]).collect::<Vec<_>>());
+        let interval = median_interval(ours.iter().zip(&theirs).map(|(ours, theirs)| ours / theirs).collect());
+        let interval = interval.map_or(String::new(), |[low, high]| format!("{low:.2} to {high:.2}"));
+        let (ours, theirs) = (median(ours), median(theirs));
+        println!("  {name:52}{rounds:7}{ours:10.3}{theirs:15.3}{:8.2}   {interval}", ours / theirs);
     }
+}
+
+/// Holds the true median with a confidence of at least 95%, by the sign test. That takes six samples.
+fn median_interval(mut samples: Vec<f64>) -> Option<[f64; 2]> {
+    samples.sort_by(f64::total_cmp);
+    let count = samples.len();
+    let (mut chance, mut tail) = (0.5f64.powf(count as f64), 0.0);
+    let is_unlikely = |below: &usize| {
+        tail += chance;
+        chance *= (count - below) as f64 / (below + 1) as f64;
+        tail <= 0.025
+    };
+    (0..count).take_while(is_unlikely).last().map(|outside| [samples[outside], samples[count - 1 - outside]])
 }
 
 fn serve(program: &'static str, filesystem: Option<&str>) -> Server {
@@ -42,7 +58,7 @@ fn provisioning() {
         let names =
             ["create", "create to writable", "life cycle"].map(|it| format!("{} MiB {kind}: {it}, ms", size / MI));
         let spec = Spec::new("bench", kind, size);
-        compare(names.each_ref().map(String::as_str), 41, &mut sides, |berth| {
+        compare(names.each_ref().map(String::as_str), 101, &mut sides, |berth| {
             rested(life(berth, &spec, &berth.paths("bench", &spec)))
         });
     }
@@ -64,16 +80,23 @@ fn calls() {
 }
 
 fn many_volumes() {
-    let mut sides = both(|program| cluster(program, &Arc::new(Sandbox::new())));
-    sides.iter().for_each(|([agent, _], _)| add_volumes(agent, 1000));
+    let filled = |program| {
+        let (nodes, controller) = cluster(program, &Arc::new(Sandbox::new()));
+        add_volumes(&nodes[0], 1000);
+        (nodes, controller)
+    };
+    // A peak never falls, so each round has agents of its own.
+    compare(["1,000 volumes: peak, MiB"], 7, &mut both(|program| program), |program| {
+        [filled(program).0[0].memory("VmHWM")]
+    });
+    let mut sides = both(filled);
     compare(["1,000 volumes: create, ms"], 501, &mut sides, |([agent, _], _)| [create_once(agent)]);
-    compare(["1,000 volumes: peak, MiB"], 1, &mut sides, |([agent, _], _)| [agent.memory("VmHWM")]);
     compare(["1,000 volumes: ready, ms"], 21, &mut sides, |([agent, _], _)| {
         agent.kill();
         rested([timed(|| agent.start()).0])
     });
     thread::sleep(Duration::from_secs(3));
-    compare(["1,000 volumes: idle, % of a core"], 1, &mut sides, |([agent, _], _)| [idle_load(agent)]);
+    compare(["1,000 volumes: idle, % of a core"], 3, &mut sides, |([agent, _], _)| [idle_load(agent)]);
 }
 
 fn many_agents() {
@@ -81,7 +104,7 @@ fn many_agents() {
     run(BERTH, &["certs", text(&sandbox.path("tls"))]);
     let agents = SimulatedAgents::start(&sandbox);
     let names = ["1,000 agents: all heard, ms", "1,000 agents: peak, MiB", "1,000 agents: capacity, ms"];
-    compare(names, 3, &mut both(|program| program), |program| {
+    compare(names, 7, &mut both(|program| program), |program| {
         let (heard, berth) = timed(|| agents.controller(program, &sandbox));
         let [capacity] = medians(501, |_| [timed(|| berth.capacity(&[])).0]);
         [heard, berth.memory("VmHWM"), capacity]
@@ -107,16 +130,13 @@ fn pause() {
 
 fn transfer() {
     let spec = |name| Spec::new(name, "block", GI);
-    let mut sides = both(|program| {
+    let names = ["transfer of 1 GiB, ms", "its sender's peak, MiB", "its receiver's peak, MiB"];
+    compare(names, 11, &mut both(|program| program), |program| {
         let (nodes, controller) = cluster(program, &Arc::new(Sandbox::new()));
         let at = nodes[0].provide(&spec("source"));
         write_random(&at.target, GI);
         nodes[0].unmount(&at);
-        (at.id, nodes, controller)
-    });
-    let names = ["transfer of 1 GiB, ms", "its sender's peak, MiB", "its receiver's peak, MiB"];
-    compare(names, 7, &mut sides, |(id, nodes, controller)| {
-        [copy_to_b(controller, spec("copy"), id), nodes[0].memory("VmHWM"), nodes[1].memory("VmHWM")]
+        [copy_to_b(&controller, spec("copy"), &at.id), nodes[0].memory("VmHWM"), nodes[1].memory("VmHWM")]
     });
 }
 
@@ -166,7 +186,7 @@ fn main() {
         let _ = program.sync_all();
         posix_fadvise(&program, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED).unwrap();
     }
-    println!("\n{:54} median of     Berth  first release   ratio", "");
+    println!("\n{:54} median of     Berth  first release   ratio   95% interval of the rounds' ratios", "");
     if std::env::var("BERTH_TEST_POOL").is_ok_and(|kind| kind == "lvm") {
         return lvm();
     }
