@@ -37,11 +37,11 @@ test-guest: guest-tools
 	tests/guest/run.sh $(TARGET)/debug/berth "$$(go -C sanity tool -n csi-sanity)" \
 	  "$$($(call BUILT,test --test driver,driver))" "$$($(call BUILT,test --test guest,guest))"
 
-# The first release is built from the history, which must be there.
+# The first release is built from the history, which must be there, and without the flags in .cargo.
 released:
 	mkdir -p $(TARGET)/released
 	git archive b4005df | tar -x -C $(TARGET)/released
-	cargo build --locked $(RELEASED_FLAGS) --manifest-path $(TARGET)/released/Cargo.toml --target-dir $(TARGET)/released/target
+	RUSTFLAGS= cargo build --locked $(RELEASED_FLAGS) --manifest-path $(TARGET)/released/Cargo.toml --target-dir $(TARGET)/released/target
 
 bench: RELEASED_FLAGS := --release
 bench: export BERTH_RELEASED := $(abspath $(TARGET))/released/target/release/berth
