@@ -183,7 +183,7 @@ impl Transfers {
             lane.run(|| {
                 job.copy(&mut offer.view(node, &job, since), &mut stream, request.start..end)?;
                 stream.send_gathered()?;
-                stream.send(berth::Chunk { offset: end, ..Default::default() })
+                stream.send(|| berth::Chunk { offset: end, ..Default::default() })
             })
         })
         .await
@@ -236,17 +236,21 @@ impl Outgoing<'_> {
     fn send_gathered(&mut self) -> Result<(), NodeError> {
         let (ranges, data) = std::mem::take(&mut self.gathered);
         let Some(&offset) = ranges.first() else { return Ok(()) };
-        self.send(berth::Chunk { offset, data: data.into(), ranges, ..Default::default() })
+        self.send(|| berth::Chunk { offset, data: data.into(), ranges, ..Default::default() })
     }
 
-    fn send(&mut self, mut chunk: berth::Chunk) -> Result<(), NodeError> {
+    /// Makes the chunk once the stream has room for it, so that none waits in memory.
+    fn send(&mut self, chunk: impl FnOnce() -> berth::Chunk) -> Result<(), NodeError> {
+        let patience = if self.is_round { LONGEST_STALL } else { Duration::MAX };
+        let room = async { timeout(patience, self.chunks.reserve()).await };
+        let room = cluster::bulk_runtime().block_on(self.job.stop.run_until_cancelled(room));
+        self.job.expect_wanted()?;
+        let Some(Ok(Ok(room))) = room else { return Err(broken("the other side has left or stalled")) };
+        let mut chunk = chunk();
         (chunk.checksum, chunk.base) = (self.chain.next(&chunk), self.base.map(|version| version.0));
         self.lane.bytes.inc_by(chunk.data.len() as u64);
-        let patience = if self.is_round { LONGEST_STALL } else { Duration::MAX };
-        let send = async { timeout(patience, self.chunks.send(Ok(chunk))).await };
-        let sent = cluster::bulk_runtime().block_on(self.job.stop.run_until_cancelled(send));
-        self.job.expect_wanted()?;
-        matches!(sent, Some(Ok(Ok(())))).then_some(()).ok_or_else(|| broken("the other side has left or stalled"))
+        room.send(Ok(chunk));
+        Ok(())
     }
 }
 
@@ -263,14 +267,14 @@ impl Target for Outgoing<'_> {
             data.extend(bytes);
         } else if offset < self.end {
             // Only the last chunk lies at the end.
-            self.send(berth::Chunk { offset, data: bytes.to_vec().into(), ..Default::default() })?;
+            self.send(|| berth::Chunk { offset, data: bytes.to_vec().into(), ..Default::default() })?;
         }
         Ok(())
     }
 
     fn zero(&mut self, range: Range<u64>) -> Result<(), NodeError> {
         self.send_gathered()?;
-        self.send(berth::Chunk { offset: range.start, zeros: range.end - range.start, ..Default::default() })
+        self.send(|| berth::Chunk { offset: range.start, zeros: range.end - range.start, ..Default::default() })
     }
 
     /// The other node keeps the progress.
