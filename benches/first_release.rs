@@ -85,10 +85,6 @@ fn many_volumes() {
         add_volumes(&nodes[0], 1000);
         (nodes, controller)
     };
-    // A peak never falls, so each round has agents of its own.
-    compare(["1,000 volumes: peak, MiB"], 7, &mut both(|program| program), |program| {
-        [filled(program).0[0].memory("VmHWM")]
-    });
     let mut sides = both(filled);
     compare(["1,000 volumes: create, ms"], 501, &mut sides, |([agent, _], _)| [create_once(agent)]);
     compare(["1,000 volumes: ready, ms"], 21, &mut sides, |([agent, _], _)| {
@@ -97,6 +93,11 @@ fn many_volumes() {
     });
     thread::sleep(Duration::from_secs(3));
     compare(["1,000 volumes: idle, % of a core"], 3, &mut sides, |([agent, _], _)| [idle_load(agent)]);
+    // A peak never falls, so each round has agents of its own. It comes last, since ext4 with no journal is slow to
+    // create files among many that were just deleted.
+    compare(["1,000 volumes: peak, MiB"], 7, &mut both(|program| program), |program| {
+        [filled(program).0[0].memory("VmHWM")]
+    });
 }
 
 fn many_agents() {
