@@ -152,6 +152,7 @@ lint-source:
 	cargo fmt --check
 	cargo clippy --locked --bins --tests -- -D warnings
 	cargo clippy --locked --test '*' --bench '*' -- -D warnings
+	tests/client-crates.sh
 	shellcheck -x .ci/run tests/e2e/lab/node-bin/* $$(git ls-files '*.sh')
 	/usr/bin/pyflakes3 scripts/*.py
 	/usr/bin/mypy --strict --cache-dir $(TARGET)/mypy scripts/*.py
