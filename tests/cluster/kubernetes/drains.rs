@@ -53,6 +53,10 @@ impl Lab {
         eventually("the eviction goes ahead", || self.hold().is_empty());
     }
 
+    fn rounds_ordered(&self, node: usize) -> usize {
+        self.nodes[node].log().matches("Custodian.CutRound").count()
+    }
+
     pub(super) fn stall_copies(&mut self, node: usize) {
         self.nodes[node].slow_down();
         fs::write(self.controller.path("STALL"), "").unwrap();
@@ -126,7 +130,7 @@ fn evict_with_no_next_pod(lab: &Lab) -> (Spec, String) {
 fn the_last_round_does_not_wait_for_the_next_pod_and_is_not_ordered_over_and_over() {
     let lab = with_webhook(Cluster::on_xfs(&["64Mi", "64Mi"]), &[]);
     let volume = evict_with_no_next_pod(&lab);
-    let orders = || lab.nodes[0].log().matches("Custodian.CutRound").count();
+    let orders = || lab.rounds_ordered(0);
     let before = orders();
     outlast_the_grace_period();
     assert!(before > 0 && orders() - before <= 1, "{before}, and then {}", orders());
@@ -176,9 +180,11 @@ fn a_drain_goes_to_the_standby_and_the_old_copy_becomes_the_standby() {
     lab.cordon("a", true);
     lab.await_hold("copied to c");
     lab.await_release();
-    // A base that was trimmed would leave the last round more to read.
-    eventually("the round has ended", || lab.nodes[0].inventory().unwrap()[1].len() == 1);
-    assert!(shared_size(&lab.controller.path(&format!("pool0/volumes/{}/data.img", volume.1))) >= MI);
+    let (data, before) = (lab.controller.path(&format!("pool0/volumes/{}/data.img", volume.1)), lab.rounds_ordered(0));
+    eventually("the next round is ordered", || {
+        assert!(shared_size(&data) >= MI, "a trimmed base leaves the last round more to read");
+        lab.rounds_ordered(0) > before
+    });
     lab.stop_pod(0, &mounts);
     await_place(&lab, &pod("p", &["data"]), "c");
 
