@@ -104,9 +104,15 @@ fn a_bench_that_is_refused_or_interrupted_leaves_nothing() {
         assert!(!output.status.success());
         assert_holds(String::from_utf8_lossy(&output.stderr), &[cause]);
     }
-    let running = berth.command().args(["bench", "--size", "16Mi"]).stderr(Stdio::piped()).spawn().unwrap();
-    eventually("the scratch volume is in use", || !berth.sandbox.mounts().is_empty());
-    kill(Pid::from_raw(running.id().cast_signed()), Signal::SIGINT).unwrap();
-    assert_holds(String::from_utf8_lossy(&running.wait_with_output().unwrap().stderr), &["interrupted"]);
-    berth.assert_nothing_is_left(64 * MI);
+    // As soon as it has its volume, and then well into a load, which would go on for a minute.
+    for (signal, reads) in [(Signal::SIGINT, 0), (Signal::SIGINT, 500), (Signal::SIGTERM, 500), (Signal::SIGHUP, 500)] {
+        let args = ["bench", "--size", "16Mi", "--duration", "1h"];
+        let running = berth.command().args(args).stderr(Stdio::piped()).spawn().unwrap();
+        eventually("the scratch volume is in use", || {
+            !berth.sandbox.mounts().is_empty() && counted(running.id(), "syscr") >= reads
+        });
+        kill(Pid::from_raw(running.id().cast_signed()), signal).unwrap();
+        assert_holds(String::from_utf8_lossy(&running.wait_with_output().unwrap().stderr), &["interrupted"]);
+        berth.assert_nothing_is_left(64 * MI);
+    }
 }

@@ -70,7 +70,13 @@ pub fn mapper_name(device: &Path) -> Option<String> {
     Some(std::fs::read_to_string(name).ok()?.trim().into())
 }
 
-/// The deadline only keeps a failure from hanging; it measures nothing.
+/// A field of the process's `/proc/PID/io`.
+pub fn counted(pid: u32, field: &str) -> u64 {
+    let all = std::fs::read_to_string(format!("/proc/{pid}/io")).unwrap();
+    all.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(": ")?.parse().ok()).unwrap()
+}
+
+/// The deadline only keeps a failure from hanging; it measures nothing. What it waits for must last, or it may be missed.
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();

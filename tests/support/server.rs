@@ -135,8 +135,7 @@ impl Server {
 
     /// A counter of its input and output, such as `syscr` or `rchar`. Only `read_bytes` and `write_bytes` see AIO.
     pub fn counted(&self, field: &str) -> u64 {
-        let all = fs::read_to_string(format!("/proc/{}/io", self.pid())).unwrap();
-        all.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(": ")?.parse().ok()).unwrap()
+        super::counted(self.pid(), field)
     }
 
     pub fn signal(&self, signal: Signal) {

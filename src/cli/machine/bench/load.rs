@@ -7,6 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::{
@@ -31,7 +32,13 @@ pub struct Load {
 pub struct Area {
     pub image: Arc<Image>,
     pub range: Range<u64>,
+    /// Ends the I/O early. Dropping its future would not, and the device would stay open.
+    pub interrupt: CancellationToken,
 }
+
+#[derive(Debug, thiserror::Error)]
+#[error("interrupted")]
+pub struct Interrupted;
 
 /// A disk that compresses gains nothing from it.
 fn noise(length: usize) -> Result<Vec<u8>, SysError> {
@@ -40,14 +47,14 @@ fn noise(length: usize) -> Result<Vec<u8>, SysError> {
 }
 
 impl Area {
-    /// Returns the part that it has filled in that time.
+    /// Returns the part that it has filled in that time, or until the interrupt.
     pub async fn fill(self, longest: Duration) -> Outcome<Self> {
         let fill = move || {
             let (start, data, mut buffer, mut end) = (Instant::now(), noise(LARGEST_IO)?, Buffer::default(), 0);
             for step in image::steps(self.range.clone()) {
                 self.image.write(step.start, &data, &mut buffer)?;
                 end = step.end;
-                if start.elapsed() > longest {
+                if start.elapsed() > longest || self.interrupt.is_cancelled() {
                     break;
                 }
             }
@@ -68,14 +75,15 @@ impl Area {
             });
             counts.map(|count| count as f64 / start.elapsed().as_secs_f64())
         };
-        Ok(tokio::task::spawn_blocking(run).await??)
+        let rate = tokio::task::spawn_blocking(run).await??;
+        if self.interrupt.is_cancelled() { Err(Interrupted.into()) } else { Ok(rate) }
     }
 
     fn work(&self, load: Load, end: Instant) -> Result<u64, SysError> {
         let (data, length, seed) = (noise(load.length)?, load.length as u64, u64::from_ne_bytes(linux::random()?));
         let (places, mut buffer, mut count) =
             (((self.range.end - self.range.start) / length).max(1), Buffer::default(), 0u64);
-        while count == 0 || Instant::now() < end {
+        while count == 0 || (Instant::now() < end && !self.interrupt.is_cancelled()) {
             let offset = self.range.start + xxh3_64_with_seed(&count.to_ne_bytes(), seed) % places * length;
             if load.writes {
                 self.image.write(offset, &data, &mut buffer)?;

@@ -8,8 +8,9 @@ use std::{
 };
 
 use clap::Args;
-use load::{Area, Load};
+use load::{Area, Interrupted, Load};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
 use tonic::Code;
 
 use crate::cli::{
@@ -70,6 +71,7 @@ struct Bench<'a> {
     name: String,
     target: PathBuf,
     turn: Duration,
+    interrupt: CancellationToken,
 }
 
 pub fn run(BenchArgs { pool, size, duration, report }: BenchArgs) -> Outcome {
@@ -83,24 +85,24 @@ pub fn run(BenchArgs { pool, size, duration, report }: BenchArgs) -> Outcome {
             target: client.socket.as_ref().ok_or("run it on the pool's node")?.path().with_file_name(&name),
             name,
             turn: duration / TURNS,
+            interrupt: cancelled_by_signals()?,
         };
-        let [interrupt, terminate, hangup] =
-            [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()].map(signal);
-        let (mut interrupt, mut terminate, mut hangup) = (interrupt?, terminate?, hangup?);
-        // Not interrupted, so that whatever it makes is there to be removed.
-        let writable = bench.provide(&pool, Bytes(size)).await;
-        let figures = tokio::select! {
-            figures = async { bench.measure(&pool, writable?).await } => Some(figures),
-            _ = interrupt.recv() => None,
-            _ = terminate.recv() => None,
-            _ = hangup.recv() => None,
-        };
+        // `provide` is never interrupted, so that whatever it makes is there to be removed.
+        let figures = async { bench.measure(&pool, bench.provide(&pool, Bytes(size)).await?).await }.await;
         let removed =
             bench.remove().await.map_err(|error| format!("delete the volume and snapshot {}: {error}", bench.name));
-        let figures = figures.unwrap_or(Err("interrupted".into()));
         removed.map_err(Into::into).and(figures)
     })?;
     Report::pool_figures(&figures).print(report.output)
+}
+
+fn cancelled_by_signals() -> std::io::Result<CancellationToken> {
+    let token = CancellationToken::new();
+    for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
+        let (mut signal, token) = (signal(kind)?, token.clone());
+        tokio::spawn(async move { signal.recv().await.inspect(|()| token.cancel()) });
+    }
+    Ok(token)
 }
 
 fn median(mut samples: Vec<f64>) -> f64 {
@@ -127,7 +129,8 @@ impl Bench<'_> {
 
     async fn measure(&self, pool: &PoolName, writable: Duration) -> Outcome<PoolFigures> {
         let image = Image::open(&self.target, true)?;
-        let volume = Area { range: 0..image.length()?, image: image.into() }.fill(self.turn * 10).await?;
+        let volume = Area { range: 0..image.length()?, image: image.into(), interrupt: self.interrupt.clone() };
+        let volume = volume.fill(self.turn * 10).await?;
         let (baseline, under) = self.under(&volume).await?.unzip();
         let mut loads = Vec::new();
         for load in LOADS {
@@ -159,11 +162,11 @@ impl Bench<'_> {
         let id = detail.volume.unwrap_or_default().id;
         Ok(match stack::backing_of(device)? {
             Some(Backing::File(path)) if path.parent().is_some_and(|dir| dir.ends_with(&id)) && path.exists() => {
-                Some(("file", Area { image: Image::open(&path, true)?.into(), range: volume.range.clone() }))
+                Some(("file", Area { image: Image::open(&path, true)?.into(), ..volume.clone() }))
             }
             Some(Backing::Disk(path, range)) => {
                 let range = range.start..range.end.min(range.start + volume.range.end);
-                Some(("disk", Area { image: Image::open(&path, false)?.into(), range }))
+                Some(("disk", Area { image: Image::open(&path, false)?.into(), range, ..volume.clone() }))
             }
             _ => None,
         })
@@ -172,7 +175,8 @@ impl Bench<'_> {
     async fn beside_snapshot(&self, volume: &Area) -> Outcome<(Vec<Comparison>, Option<u32>)> {
         let rate = async || volume.rate(PAGES, self.turn * 3).await;
         let baseline = Some(rate().await?);
-        let taken = snapshot::create(self.client, self.name.clone(), &self.name, Map::new()).await?;
+        let take = snapshot::create(self.client, self.name.clone(), &self.name, Map::new());
+        let taken = self.interrupt.run_until_cancelled(take).await.ok_or(Interrupted)??;
         let with = Comparison { name: "8k random write after a snapshot", iops: rate().await?, baseline };
         self.remove_snapshot().await?;
         let without = Comparison { name: "the same, once it is deleted", iops: rate().await?, baseline };
