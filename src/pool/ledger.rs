@@ -235,20 +235,21 @@ impl Ledger {
         let earlier = books.measured_with.filter(|(_, at)| !thoroughly && start < *at + LONGEST_LIFE);
         drop(books);
         pool.remeasure(thoroughly);
-        let free = pool.space().ok().map(|space| space.free);
+        let free = || pool.space().ok().map(|space| space.free);
         // What they take or give back shows in the free space, so an idle pool need not look at each.
-        if earlier.is_some_and(|(then, _)| Some(then) == free) {
+        if earlier.is_some_and(|(then, _)| Some(then) == free()) {
             return;
         }
         let thin: Vec<_> = self.books.lock().bookings.iter().filter(|(_, it)| is_thin(it)).map(|(id, _)| *id).collect();
         let (start, is_long) = (Instant::now(), thin.len() > FEW);
+        let measured_with = is_long.then(free).flatten().map(|free| (free, start));
         for (id, footprint) in thin.into_iter().filter_map(|id| Some((id, pool.footprint(id).ok()?))) {
             let held =
                 |booking: &Booking| if is_thin(booking) { footprint.allocated.min(booking.size) } else { booking.held };
             self.books.lock().edit(id, |booking| Booking { held: held(&booking), ..booking });
         }
         let mut books = self.books.lock();
-        books.measured_with = free.filter(|_| is_long).map(|free| (free, start));
+        books.measured_with = measured_with;
         if is_long {
             books.fresh_until = Some(start + (start.elapsed() * REST_FACTOR).clamp(MEASUREMENT_LIFE, LONGEST_LIFE));
         }
@@ -294,5 +295,90 @@ impl Drop for Hold<'_> {
         let Some(earlier) = self.earlier else { return };
         self.ledger.books.lock().set(self.id, earlier);
         self.ledger.settled.notify_all();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{cell::Cell, path::PathBuf};
+
+    use super::*;
+    use crate::{
+        pool::{Condition, Footprint},
+        volume::{Digest, IdType, Location, PoolTag, SectorSize},
+    };
+
+    /// Counts how often a volume is looked at.
+    #[derive(Default)]
+    struct Counting {
+        free: Cell<Bytes>,
+        looks: Cell<usize>,
+    }
+
+    impl Disks for Counting {
+        fn condition(&self) -> Condition {
+            Condition::Sound
+        }
+        fn probe(&self) {}
+        fn tag(&self) -> PoolTag {
+            PoolTag(0)
+        }
+        fn homes(&self) -> &[Location] {
+            &[]
+        }
+        fn step(&self) -> Bytes {
+            Bytes::FINEST_STEP
+        }
+        fn changes_provisioning(&self) -> bool {
+            false
+        }
+        fn sector_sizes(&self) -> Vec<SectorSize> {
+            Vec::new()
+        }
+        fn places(&self) -> Vec<PathBuf> {
+            Vec::new()
+        }
+        fn space(&self) -> Result<Space, SysError> {
+            let (unclean, thin_reserve, thin_is_full, missing_disks, shared_is_exposed, passing_shortage) =
+                Default::default();
+            let (total, free) = (Bytes::mebi(1024), self.free.get());
+            Ok(Space {
+                total,
+                free,
+                ready: free,
+                unclean,
+                thin_reserve,
+                thin_is_full,
+                missing_disks,
+                shared_is_exposed,
+                passing_shortage,
+            })
+        }
+        fn footprint(&self, _: VolumeId) -> Result<Footprint, SysError> {
+            self.looks.set(self.looks.get() + 1);
+            Ok(Footprint::default())
+        }
+    }
+
+    #[test]
+    fn many_thin_volumes_are_measured_again_only_with_a_reason() {
+        let (ledger, pool) = (Ledger::new(&"fast=dir:/pool".parse().unwrap()), Counting::default());
+        let enter = |index: usize| {
+            let id = *VolumeId::range_of(IdType::Volume, Digest::of(index.to_string())).start();
+            ledger.enter(id, Bytes::mebi(1), Provisioning::Thin, Bytes(0));
+        };
+        let looks_when_stale = |thoroughly| {
+            ledger.books.lock().fresh_until = None;
+            ledger.measure(&pool, thoroughly);
+            pool.looks.take()
+        };
+        (0..FEW).for_each(enter);
+        assert_eq!([false, false].map(looks_when_stale), [FEW, FEW]);
+        enter(FEW);
+        assert_eq!([false, false, true].map(looks_when_stale), [FEW + 1, 0, FEW + 1]);
+        pool.free.set(Bytes::mebi(1));
+        assert_eq!([false, false].map(looks_when_stale), [FEW + 1, 0]);
+        ledger.books.lock().measured_with.iter_mut().for_each(|(_, at)| *at -= LONGEST_LIFE);
+        assert_eq!(looks_when_stale(false), FEW + 1);
     }
 }
