@@ -57,9 +57,13 @@ impl Layout {
         self.field(0x60, 4) & features != 0
     }
 
+    pub fn has_magic(&self) -> bool {
+        self.field(0x38, 2) == 0xEF53
+    }
+
     /// The filesystem's UUID and its last mount time, if the superblock is whole.
     pub fn last_mount(&self) -> Option<(&[u8], u64)> {
-        (self.field(0x38, 2) == 0xEF53).then(|| (&self.0[0x68..0x78], self.field(0x2C, 4)))
+        self.has_magic().then(|| (&self.0[0x68..0x78], self.field(0x2C, 4)))
     }
 
     pub fn has_errors(&self) -> bool {

@@ -24,10 +24,9 @@ pub enum Preened {
     NoRoom,
 }
 
-/// Whether the superblock says that the filesystem must be checked.
-pub fn is_asked_for(device: &Path, is_mounted: bool) -> Result<bool, SysError> {
-    let layout = Layout::read(device)?;
-    Ok(layout.has_errors() || (!is_mounted && !layout.was_unmounted_cleanly()))
+/// Whether the superblock of a mounted filesystem says that it must be checked.
+pub fn is_asked_for(device: &Path) -> Result<bool, SysError> {
+    Ok(Layout::read(device)?.has_errors())
 }
 
 /// With no undo file, what e2fsck has mended before it stops stays mended.

@@ -33,13 +33,33 @@ pub use free_space::{used_at_rest, used_while_mounted};
 pub use undo::UndoFiles;
 
 /// Whether the superblock of `filesystem` is there. A failed read is an error, never a "no".
-pub fn is_present(filesystem: Filesystem, device: &Path) -> Result<bool, SysError> {
+fn is_present(filesystem: Filesystem, device: &Path) -> Result<bool, SysError> {
     let (offset, magic): (u64, &[u8]) = match filesystem {
         Filesystem::Ext4 => (1024 + 0x38, &[0x53, 0xEF]),
         Filesystem::Xfs => (0, b"XFSB"),
         Filesystem::Btrfs => (0x1_0040, b"_BHRfS_M"),
     };
     Ok(read_at::<8>(device, offset)?.starts_with(magic))
+}
+
+#[derive(PartialEq)]
+pub enum Superblock {
+    Missing,
+    Sound,
+    /// Only an ext4 does, and it counts only while nothing has that mounted.
+    AsksForRepair,
+}
+
+/// With one read, since a device that nothing holds open has no cache.
+pub fn examine(filesystem: Filesystem, device: &Path) -> Result<Superblock, SysError> {
+    if filesystem != Filesystem::Ext4 {
+        return Ok(if is_present(filesystem, device)? { Superblock::Sound } else { Superblock::Missing });
+    }
+    Ok(match ext4_layout::Layout::read(device)? {
+        layout if !layout.has_magic() => Superblock::Missing,
+        layout if layout.has_errors() || !layout.was_unmounted_cleanly() => Superblock::AsksForRepair,
+        _ => Superblock::Sound,
+    })
 }
 
 fn read_at<const N: usize>(device: &Path, offset: u64) -> Result<[u8; N], SysError> {

@@ -1,11 +1,11 @@
 //! Mounts a volume's filesystem, and on the way repairs it if it asks for that.
 
-use std::{fs::File, path::Path};
+use std::path::Path;
 
 use crate::{
     linux::{
         Device, Doing, MountFlags, MountTable,
-        filesystem::{self, ext4_repair, ext4_repair::Preened},
+        filesystem::{self, Superblock, ext4_repair, ext4_repair::Preened},
         mount::{self, MountError},
         unix_seconds,
     },
@@ -81,9 +81,8 @@ impl Attached<'_, '_> {
     pub fn mount(mut self, path: &Path, flags: &MountFlags) -> Result<(), NodeError> {
         let (kind, device, is_copy) = (self.kind, self.device.path(), self.volume.is_copy());
         self.undo_what_was_cut_short()?;
-        // The last close empties a device's cache, and this superblock is read twice.
-        let keeps_cache = (kind == Filesystem::Ext4).then(|| File::open(&device));
-        if !filesystem::is_present(kind, &device).map_err(|error| NodeError::Damaged(error.to_string()))? {
+        let superblock = filesystem::examine(kind, &device).map_err(|error| NodeError::Damaged(error.to_string()))?;
+        if superblock == Superblock::Missing {
             return Err(self.damaged(format!("it was formatted as {kind}, and no such superblock is there now")));
         }
         let is_mounted_elsewhere = self.device.is_claimed()?;
@@ -91,9 +90,7 @@ impl Attached<'_, '_> {
             filesystem::renew_decrypted_uuid(self.volume, &device).map_err(|error| self.damaged(error))?;
         }
         let mut may_repair = kind == Filesystem::Ext4 && !is_mounted_elsewhere && !flags.is_read_only();
-        let asks_for_repair = may_repair && ext4_repair::is_asked_for(&device, false)?;
-        drop(keeps_cache);
-        if asks_for_repair {
+        if may_repair && superblock == Superblock::AsksForRepair {
             self.repair_safely()?;
             may_repair = false;
         }
@@ -104,7 +101,7 @@ impl Attached<'_, '_> {
         let mut outcome = mount::filesystem(&device, path, kind, flags, is_copy);
         // An error that was recorded in the journal shows only once that is replayed.
         let asks = |outcome: &Result<(), MountError>| match outcome {
-            Ok(()) => ext4_repair::is_asked_for(&device, true).unwrap_or(false),
+            Ok(()) => ext4_repair::is_asked_for(&device).unwrap_or(false),
             Err(error) => error.is_corruption(),
         };
         if may_repair && asks(&outcome) {
