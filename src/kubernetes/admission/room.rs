@@ -34,8 +34,8 @@ impl Load {
 
     /// `copies` are what an earlier try has made of it.
     pub fn of_copy(copy: &VolumeReport, copies: &[VolumeReport]) -> Self {
-        let booked = copy.cost.as_ref().and_then(|cost| cost.booked);
-        let size = booked.unwrap_or(copy.size.plus(copy.needs.encryption.data_offset()));
+        let reported = copy.cost.as_ref().and_then(|cost| cost.booked);
+        let size = reported.unwrap_or(copy.size.plus(copy.needs.encryption.data_offset()));
         let booked = copies.iter().map(|it| (it.holder.clone(), size)).collect();
         let provisioning = placement_of(&copy.parameters).unwrap_or_default().1;
         Self { needs: copy.needs, booked, ..Self::new(copy.pool.clone(), provisioning, size) }
