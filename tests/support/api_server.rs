@@ -154,8 +154,9 @@ impl ApiServer {
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
         });
         fs::write(self.dir.join("binder.kubeconfig"), kubeconfig.to_string()).unwrap();
+        // Some bindings take several syncs, which are 15 s apart by default.
         let flags = "--kubeconfig binder.kubeconfig --controllers persistentvolume-binder-controller --leader-elect=false \
-            --secure-port 0 --flex-volume-plugin-dir plugins --kube-api-qps 200";
+            --secure-port 0 --flex-volume-plugin-dir plugins --kube-api-qps 200 --pvclaimbinder-sync-period 1s";
         let mut binder = Command::new("kube-controller-manager");
         binder
             .args(flags.split_whitespace())
