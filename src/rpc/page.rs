@@ -31,8 +31,10 @@ impl Page {
         Self(Selection { source, most: if source.is_none() && !text.is_empty() { 0 } else { self.0.most }, ..self.0 })
     }
 
-    pub fn cut(self, mut volumes: Vec<berth::Volume>) -> Listed {
-        let next = volumes.drain(self.0.most.saturating_sub(1).min(volumes.len())..).next();
-        (volumes, next.map(|volume| volume.id).unwrap_or_default())
+    /// `selected` has each id, also of a volume that has gone since. Or the page could be taken for the last.
+    pub fn cut(self, selected: impl IntoIterator<Item = (VolumeId, Option<berth::Volume>)>) -> Listed {
+        let mut selected = selected.into_iter();
+        let volumes = selected.by_ref().take(self.0.most.saturating_sub(1)).filter_map(|(_, volume)| volume).collect();
+        (volumes, selected.next().map(|(id, _)| id.to_string()).unwrap_or_default())
     }
 }

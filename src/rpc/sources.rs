@@ -23,7 +23,7 @@ impl Catalogue for Local {
             return Ok(Listed::default());
         }
         let summaries = self.node.inspect("lists", None, move |node| Ok(node.list(&page.0))).await?;
-        Ok(page.cut(summaries.into_iter().map(reply::summary).collect()))
+        Ok(page.cut(summaries.into_iter().map(|(id, summary)| (id, summary.map(reply::summary)))))
     }
 
     async fn resolve(&self, id_type: IdType, name: VolumeName) -> Result<VolumeId, Refusal> {
@@ -50,8 +50,8 @@ impl Catalogue for Routed {
 
     async fn page(&self, page: Page, node: Option<Location>) -> Result<Listed, Refusal> {
         let directory = self.cluster.directory();
-        Ok(page
-            .cut(directory.list(&page.0, node.as_ref()).into_iter().map(|it| with_standby(&directory, it)).collect()))
+        let reports = directory.list(&page.0, node.as_ref());
+        Ok(page.cut(reports.into_iter().map(|it| (it.id, Some(with_standby(&directory, it))))))
     }
 
     async fn resolve(&self, id_type: IdType, name: VolumeName) -> Result<VolumeId, Refusal> {

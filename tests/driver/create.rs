@@ -170,3 +170,19 @@ fn validation_confirms_only_what_the_volume_is() {
     assert!(!confirms("xfs", Mode::SingleNodeWriter, &[]));
     assert!(!confirms("block", Mode::SingleNodeWriter, &[]));
 }
+
+#[test]
+fn a_list_does_not_end_at_a_volume_that_is_deleted_meanwhile() {
+    let berth = Server::with_pool("");
+    let thin = |index: usize| Spec::new(&index.to_string(), "block", MI).with("provisioning", "thin");
+    (0..81).for_each(|index| drop(berth.create(&thin(index)).unwrap()));
+    let ids = berth.ids();
+    std::thread::scope(|scope| {
+        // Each in its turn is the one that the second page would begin with.
+        let deleting = scope.spawn(|| ids[50..80].iter().for_each(|id| berth.delete(id).unwrap()));
+        while !deleting.is_finished() {
+            let page = berth.page("", 50).unwrap();
+            assert!(page.entries.len() == 50 && ids[50..].contains(&page.next_token), "{:?}", page.next_token);
+        }
+    });
+}

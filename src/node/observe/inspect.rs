@@ -96,16 +96,14 @@ impl Node {
         Ok(self.summarise(&pool, id, entry))
     }
 
-    /// Of the available pools.
-    pub fn list(&self, wanted: &Selection) -> Vec<Summary> {
+    /// Of the available pools. One that goes meanwhile has no summary, and keeps its place in the count.
+    pub fn list(&self, wanted: &Selection) -> Vec<(VolumeId, Option<Summary>)> {
         let pools: Vec<_> = self.pools.iter().filter_map(|slot| slot.open().ok()).collect();
         let mut ids: Vec<_> =
             pools.iter().flat_map(|pool| pool.ids(wanted).into_iter().map(move |id| (id, pool))).collect();
         ids.sort_by_key(|(id, _)| *id);
-        ids.into_iter()
-            .filter_map(|(id, pool)| Some(self.summarise(pool, id, pool.entry(id)?)))
-            .take(wanted.most)
-            .collect()
+        ids.truncate(wanted.most);
+        ids.into_iter().map(|(id, pool)| (id, pool.entry(id).map(|entry| self.summarise(pool, id, entry)))).collect()
     }
 
     pub fn summarise(&self, pool: &OpenPool, id: VolumeId, entry: Entry) -> Summary {
